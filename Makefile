@@ -1,0 +1,54 @@
+# Every target sets up what it needs in .venv. Targets of one topic live in make/*.mk.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+export PATH := $(BIN):$(PATH)
+
+PACKAGING := pyproject.toml $(VENV)/.requirements-dev
+NATIVE = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: build tools demo test lint format wheel clean
+.PRECIOUS: $(VENV)/.requirements-%
+
+# Compiles what changed into the editable installation. The lock lets several makes run at once.
+build: $(VENV)/.installed
+	@flock build/lock sh -c 'cmake --build build/dev && cmake --install build/dev --prefix \
+	  "$$(python -c "import sysconfig; print(sysconfig.get_path(\"platlib\"))")" >/dev/null'
+
+tools: $(VENV)/.requirements-test
+
+demo: build
+	horosignrun -np 2 python examples/language_model.py
+
+test: build tools
+	pytest $(ARGS)
+
+lint: $(VENV)/.requirements-dev tools
+	ruff check .
+	ruff format --check .
+	mypy
+	@clang-format --dry-run --Werror $(NATIVE)
+
+format: tools
+	ruff check --fix-only .
+	ruff format .
+	@clang-format -i $(NATIVE)
+
+wheel: $(VENV)/.requirements-dev
+	pip wheel --no-deps --no-build-isolation -w dist .
+
+clean:
+	rm -rf build dist $(VENV)/.installed
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.requirements-%: requirements-%.txt | $(VENV)/pyvenv.cfg
+	"$(BIN)/pip" install --quiet -r $<
+	@touch $@
+
+$(VENV)/.installed: $(PACKAGING)
+	"$(BIN)/pip" install --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/dev -e .
+	@touch $@
+
+include $(wildcard make/*.mk)

@@ -1,0 +1,3 @@
+#include "bindings/bindings.h"
+
+PYBIND11_MODULE(_core, module) { horosign::bind_kernels(module); }

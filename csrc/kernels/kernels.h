@@ -1,0 +1,53 @@
+// The kernels of one instruction set or one GPU.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/types.h"
+
+namespace horosign {
+
+// Any thread may call. On the CPU a call does the work; on a GPU it queues one launch on `stream`,
+// without waiting for the device, and throws std::runtime_error if it cannot. Pointers are to the
+// memory of that device unless their comment says host.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  // Packs the rule's signs, changing neither gradient nor state. The spare bits of a tensor's last
+  // word are cleared. Sets nonfinite[i] to 1 if slot i's gradient or new state holds a NaN or an
+  // infinity, and otherwise leaves it. A NaN votes by its sign bit under Rule::Sign.
+  virtual void cast(const Bucket& bucket, Bits ballot, int32_t* nonfinite, Stream stream) const = 0;
+
+  // Stores the rule's new state and applies the verdict to the weights. A 16-bit weight that no
+  // longer equals its rounded master, bit for bit, replaces the master first.
+  virtual void commit(const Bucket& bucket, Bits verdict, Stream stream) const = 0;
+
+  // Writes -1, +0 or +1 to each slot's `weight`.
+  virtual void unpack(const Bucket& bucket, Bits bits, Stream stream) const = 0;
+
+  virtual void tally(const Tally& tally, Stream stream) const = 0;
+
+  // Writes each element's signed sum of one-bit `ballots` (a list in host memory).
+  virtual void count(const Bits* ballots, int voters, int64_t numel, int32_t* sums,
+                     Stream stream) const = 0;
+
+  // Of the bits where neither is 0, adds how many there are to counts[0], and in how many the two
+  // differ to counts[1].
+  virtual void compare(Bits ballot, Bits verdict, int64_t words, int64_t* counts,
+                       Stream stream) const = 0;
+
+  virtual void reduce(const Reduction& reduction, Stream stream) const = 0;
+
+  // Copies between ranges that do not overlap. The list is in host memory.
+  virtual void copy(const Copy* copies, int64_t count, Stream stream) const = 0;
+};
+
+// The instruction sets that this build holds and this processor runs, fastest first.
+std::vector<std::string> cpu_paths();
+
+// Throws std::invalid_argument for a path that cpu_paths() does not list.
+const Kernels& cpu_kernels(const std::string& path);
+
+}  // namespace horosign

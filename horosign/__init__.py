@@ -1,0 +1,1 @@
+"""Data-parallel PyTorch training at one bit per parameter."""

@@ -1,0 +1,90 @@
+"""How tensors are handed to the kernels: dtypes, tables of slots, planes of bits, devices."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import importlib
+import importlib.util
+import os
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from horosign import _core
+from horosign._errors import HorosignError
+
+# The numbers and fields below are those of csrc/kernels/types.h.
+VOTING_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_OTHER_DTYPES = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool)
+DTYPES = {dtype: code for code, dtype in enumerate(VOTING_DTYPES + _OTHER_DTYPES)}
+WORD_BITS = 64
+
+SLOT = np.dtype(
+    [(name, "u8") for name in ("gradient", "weight", "master", "state0", "state1", "state2")]
+    + [(name, "i8") for name in ("numel", "first_word", "zero_negative")]
+    + [(name, "f8") for name in ("beta1", "beta2", "eps", "bias1", "bias2", "lr", "decay")]
+)
+
+Slots = npt.NDArray[np.void]
+
+
+class Rule(enum.IntEnum):
+    SIGN = 0
+    MOMENTUM = 1
+    ADAMW = 2
+
+
+def words_for(numel: int) -> int:
+    return -(-numel // WORD_BITS)
+
+
+def table(slots: Slots, dtype: torch.dtype, rule: Rule = Rule.SIGN) -> tuple[int, int, int, int]:
+    """Describe contiguous `slots` to a kernel. The caller holds them until the call returns."""
+    return slots.ctypes.data, len(slots), DTYPES[dtype], rule
+
+
+def planes(bits: torch.Tensor) -> tuple[int, int]:
+    """The addresses of a ballot's or verdict's planes: the one or two rows of an int64 tensor."""
+    first = bits.data_ptr()
+    return first, first + 8 * bits.stride(0) if len(bits) == 2 else 0
+
+
+@functools.cache
+def cpu_path() -> str:
+    """The instruction set in use: the fastest, unless HOROSIGN_CPU_PATH names another."""
+    paths = _core.cpu_paths()
+    path = os.environ.get("HOROSIGN_CPU_PATH") or paths[0]
+    if path not in paths:
+        raise ValueError(f"HOROSIGN_CPU_PATH is {path!r}; on this processor use one of {paths}")
+    return path
+
+
+def cuda_built() -> bool:
+    """Whether this installation holds the CUDA kernels."""
+    return importlib.util.find_spec("horosign._cuda") is not None
+
+
+@functools.cache
+def gpu(index: int) -> _core.Gpu:
+    if not cuda_built():
+        raise HorosignError(
+            f"a tensor is on cuda:{index}, but horosign was built without its CUDA kernels; put "
+            "nvcc on PATH and install it again with HOROSIGN_CUDA=1 (and pip's --no-cache-dir), "
+            "or keep the model on the CPU"
+        )
+    return _core.gpu_at(importlib.import_module("horosign._cuda").open(index))
+
+
+def kernels(device: torch.device) -> _core.Kernels:
+    if device.type == "cpu":
+        return _core.cpu_kernels(cpu_path())
+    if device.type == "cuda":
+        return gpu(device.index).kernels()
+    raise ValueError(f"a tensor is on the device '{device}'; move it to the CPU or to a CUDA GPU")
+
+
+def stream(device: torch.device) -> int:
+    """The stream on which torch is queueing this thread's work, or 0 on the CPU."""
+    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
