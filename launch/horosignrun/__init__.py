@@ -1,1 +1,1 @@
-"""The launcher."""
+"""horosignrun: starts a job's ranks through mpirun. It imports neither torch nor horosign."""

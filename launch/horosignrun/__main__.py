@@ -1,0 +1,5 @@
+import sys
+
+from horosignrun.cli import main
+
+sys.exit(main())

@@ -1,0 +1,191 @@
+"""The program that mpirun starts for each rank. It runs the rank, relays it and clears up after it.
+
+It is two processes. The outer one is what mpirun sees: it passes signals in and ends as the rank
+did. The inner one is the rank's parent, in a session of its own, so that it outlives mpirun's
+SIGKILL for long enough to kill whatever the rank has started.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import resource
+import select
+import signal
+import struct
+import subprocess
+import sys
+import termios
+import time
+import tty
+
+if __name__ == "__main__":  # started by path, without `site`, which halves the start-up
+    sys.path.append(os.path.dirname(os.path.dirname(__file__)))
+
+from horosignrun import _system, _wire
+
+_STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+_PASSED_ON = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)
+# How long the helpers of a rank that succeeded (a `tee`, a log uploader) get to finish.
+_LINGER_SECONDS = 2.0
+
+
+def _channel(size: list[int] | None) -> tuple[int, int]:
+    """A pipe, or a terminal of this size, so that a progress bar fits the user's own."""
+    if size:
+        with contextlib.suppress(OSError):  # a host without /dev/pts
+            ours, theirs = os.openpty()
+            tty.setraw(theirs)
+            fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
+            return ours, theirs
+    return os.pipe()
+
+
+class _Keeper:
+    def __init__(self, rank: int, lifeline: int) -> None:
+        self._rank = rank
+        self._lifeline = lifeline  # reads as closed once the outer process is gone
+        self._kinds: dict[int, bytes] = {}  # the rank's open outputs
+        self._stopped = False
+
+    def _send(self, kind: bytes, payload: bytes) -> None:
+        frames = _wire.frames(self._rank, kind, payload)
+        at_once = select.PIPE_BUF // _wire.FRAME_BYTES
+        with contextlib.suppress(OSError):  # mpirun is gone, which the lifeline will tell
+            for at in range(0, len(frames), at_once):
+                os.write(2, b"".join(frames[at : at + at_once]))
+
+    def _relay(self, seconds: float | None, *others: int) -> list[int]:
+        """Pass on what the rank has written. Returns the descriptors that were readable."""
+        ready = select.select([*self._kinds, *others], [], [], seconds)[0]
+        for fd in [fd for fd in self._kinds if fd in ready]:
+            try:
+                data = os.read(fd, 65536)
+            except OSError:  # how a terminal says that it is closed
+                data = b""
+            self._send(self._kinds[fd], data)
+            if not data:
+                del self._kinds[fd]
+        return ready
+
+    def _start(self, command: list[bytes], settings: dict[str, object]) -> int:
+        ends = []
+        for kind, name in ((_wire.STDOUT, "stdout"), (_wire.STDERR, "stderr"), (_wire.REPLY, "")):
+            size = settings.get(name)
+            ours, theirs = _channel(size if isinstance(size, list) else None)
+            self._kinds[ours] = kind
+            ends.append(theirs)
+        if settings["call"]:
+            os.set_inheritable(ends[2], True)
+            os.environ[_wire.REPLY_FD] = str(ends[2])
+        try:
+            try:
+                os.chdir(str(settings["directory"]))
+            except OSError:
+                if not settings["call"]:  # a function needs no files
+                    raise
+                os.chdir(os.path.expanduser("~"))
+            os.environ["PWD"] = os.getcwd()
+            # Descriptors stay open, since MPICH talks to its ranks through one.
+            self._process = subprocess.Popen(
+                command, stdout=ends[0], stderr=ends[1], close_fds=False, preexec_fn=_prepare_rank
+            )
+            return self._process.pid
+        finally:
+            for end in ends:
+                os.close(end)
+
+    def _wait(self, pid: int, signals: int) -> int:
+        numbers = b""
+        orphaned = False
+        while True:
+            # Look first: a rank that had already died when the order to stop came is a cause.
+            while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                if child[0] == pid:
+                    return os.waitstatus_to_exitcode(child[1])
+            if orphaned:
+                self._stopped = True
+                return -signal.SIGKILL
+            for number in set(numbers).intersection(_PASSED_ON):
+                os.kill(pid, number)
+                if number in _STOPPING:
+                    self._stopped = True
+                    os.kill(pid, signal.SIGCONT)
+            ready = self._relay(None, signals, self._lifeline)
+            numbers = os.read(signals, 256) if signals in ready else b""
+            orphaned = self._lifeline in ready
+
+    def keep(self, command: list[bytes], settings: dict[str, object]) -> int:
+        """Run the rank to its end, and return its code: negative for a signal."""
+        signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake)
+        for number in (*_PASSED_ON, signal.SIGCHLD):
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        self._send(_wire.STARTED, os.fsencode(os.uname().nodename))
+        try:
+            pid = self._start(command, settings)
+        except OSError as error:
+            name = os.fsdecode(error.filename or command[0])
+            verb = "enter the working directory" if name == settings["directory"] else "run"
+            self._send(_wire.STDERR, os.fsencode(f"cannot {verb} {name!r}: {error.strerror}\n"))
+            code = 127 if isinstance(error, FileNotFoundError) else 126
+        else:
+            code = self._wait(pid, signals)
+        deadline = time.monotonic() + (0 if code else _LINGER_SECONDS)
+        while self._kinds and (left := deadline - time.monotonic()) > 0:
+            self._relay(left)
+        for _ in range(64):  # what is waiting, but not all that a surviving child may yet write
+            if not self._relay(0):
+                break
+        self._send(_wire.ENDED, json.dumps([code, self._stopped]).encode())
+        _system.kill_descendants()
+        return code
+
+
+def _prepare_rank() -> None:
+    _system.signal_when_parent_dies(signal.SIGKILL)
+
+
+def _end_as(code: int) -> None:
+    if code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # only the rank's core is of use
+        if -code != signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    os._exit(code)
+
+
+def main() -> None:
+    settings = json.loads(os.environ.pop(_wire.SETTINGS))
+    # Chosen by the launcher, as a job started inside another inherits that one's variables.
+    rank = int(os.environ[settings["rank_variable"]])
+    if not os.environ.get("OMP_NUM_THREADS"):
+        local_size = int(os.environ[settings["local_size_variable"]])
+        os.environ["OMP_NUM_THREADS"] = str(_system.threads_per_rank(local_size))
+    _system.signal_when_parent_dies(signal.SIGKILL)
+    _system.adopt_orphans()
+    lifeline, _held = os.pipe()
+    signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # until each side has its handlers
+    inner = os.fork()
+    if inner == 0:
+        os.close(_held)
+        os.setsid()
+        _system.adopt_orphans()
+        _end_as(_Keeper(rank, lifeline).keep(_wire.decode_command(sys.argv[1:]), settings))
+
+    def pass_on(number: int, _frame: object) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(inner, number)
+
+    for number in _PASSED_ON:
+        signal.signal(number, pass_on)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    code = os.waitstatus_to_exitcode(os.waitpid(inner, 0)[1])
+    _system.kill_descendants()
+    # Open MPI tells the survivors only of a death by signal.
+    _end_as(-signal.SIGKILL if code and settings["survivable"] else code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,139 @@
+"""What became of each rank, and which of them is the cause of a failed job."""
+
+import re
+import signal
+import time
+from dataclasses import dataclass
+
+from horosignrun._errors import JobFailed
+
+_FATAL = re.compile(r"horosign: fatal: rank \d+ on \S+: (.*)")
+_CONSEQUENCE = re.compile(r"[\w.]+: (rank \d+ on \S+ (?:has shut down|does not answer|is lost).*)")
+# Under --min-np, a rank that exits with a failing status was lost on the way if the others work
+# on for this long. Otherwise it is a survivor that failed at the end.
+_OUTLIVED_SECONDS = 2.0
+
+
+@dataclass
+class Rank:
+    number: int
+    host: str
+    started: bool = False
+    error: str = ""  # from its fatal line
+    last_words: str = ""  # its last line on stderr
+    code: int | None = None  # negative for a signal
+    stopped: bool = False  # it was told to end
+    ended_at: float = 0
+
+    @property
+    def status(self) -> int:
+        if self.error or not self.code:
+            return 1
+        return 128 - self.code if self.code < 0 else self.code
+
+    @property
+    def only_noticed(self) -> str | None:
+        """What it said of another rank, if that is all that went wrong with it."""
+        match = _CONSEQUENCE.match(self.error)
+        return match[1] if match else None
+
+    def __str__(self) -> str:
+        who = f"rank {self.number} on {self.host}"
+        if self.error:
+            return f"{who} failed: {self.error}"
+        if self.code is None or self.stopped:
+            return f"{who} was ended from outside, or its host was lost"
+        if self.code == 0:
+            return f"{who} exited with status 0 without shutting MPI down"
+        if self.code > 0:
+            said = f" after writing: {self.last_words}" if self.last_words else ""
+            return f"{who} exited with status {self.code}{said}"
+        number = -self.code
+        name = next((s.name for s in signal.Signals if s == number), f"signal {number}")
+        why = "by a user, or for lack of memory" if name == "SIGKILL" else signal.strsignal(number)
+        return f"{who} was killed by {name} ({why})"
+
+
+class Outcome:
+    def __init__(self, hosts: list[str], min_ranks: int | None) -> None:
+        self.ranks = [Rank(number, host) for number, host in enumerate(hosts)]
+        self._min_ranks = min_ranks
+        self.failed: dict[int, Rank] = {}  # in the order in which it became known
+        self._first_to_end: Rank | None = None
+
+    def wrote(self, rank: Rank, line: bytes) -> None:
+        text = line[:4000].decode(errors="replace").strip()
+        if match := _FATAL.match(text):
+            rank.error = rank.error or match[1]
+            self.failed.setdefault(rank.number, rank)
+        elif text:
+            rank.last_words = text[:300]
+
+    def ended(self, rank: Rank, code: int, stopped: bool) -> None:
+        rank.code, rank.stopped, rank.ended_at = code, stopped, time.monotonic()
+        if not stopped:
+            self._first_to_end = self._first_to_end or rank
+            if code:
+                self.failed.setdefault(rank.number, rank)
+
+    @property
+    def left(self) -> int:
+        return len(self.ranks) - len(self.failed)
+
+    @property
+    def doomed(self) -> bool:
+        if self._min_ranks is None:
+            return bool(self.failed)
+        # MPI shrinks only dead ranks away, and would wait for a frozen one for ever.
+        frozen = any("does not answer" in (r.only_noticed or "") for r in self.failed.values())
+        return frozen or self.left < self._min_ranks
+
+    def _cause(self, suspects: list[Rank]) -> JobFailed:
+        # A death by signal comes first: MPI's own errors about it may reach the launcher sooner.
+        def blamelessness(rank: Rank) -> int:
+            killed = not rank.error and (rank.code or 0) < 0 and rank.code != -signal.SIGABRT
+            return 0 if killed else 2 if rank.only_noticed else 1
+
+        rank = min(suspects, key=blamelessness)
+        if rank.only_noticed:
+            return JobFailed(f"{rank.only_noticed} (reported by rank {rank.number})")
+        return JobFailed(str(rank), rank.status)
+
+    def failure(self, mpirun_code: int, told: set[int]) -> JobFailed | None:
+        """Why the job failed, if a rank shows why. The ranks in `told` have been reported."""
+        failed = list(self.failed.values())
+        if self._min_ranks is not None:
+            return self._failure_of_survivors(failed, told, self._min_ranks)
+        if failed:
+            return self._cause(failed)
+        first = self._first_to_end
+        if mpirun_code and first and any(rank.stopped or rank.code is None for rank in self.ranks):
+            return JobFailed(str(first))
+        return None
+
+    def _failure_of_survivors(
+        self, failed: list[Rank], told: set[int], least: int
+    ) -> JobFailed | None:
+        finished = [rank for rank in self.ranks if rank.code == 0 and not rank.stopped]
+        if len(finished) < least:
+            if not failed:
+                return None
+            cause = self._cause([rank for rank in failed if rank.number not in told] or failed)
+            if self.left < least:
+                why = f"too few ranks are left for --min-np {least}"
+            else:
+                why = "the other ranks could not go on"
+            return JobFailed(f"{why}\n{cause}", cause.status)
+        end = max(rank.ended_at for rank in finished)
+        for rank in failed:
+            # A shell reports its program's death by signal as a status over 128.
+            exited = not rank.error and 0 < (rank.code or 0) <= 128
+            if exited and end - rank.ended_at < _OUTLIVED_SECONDS:
+                return JobFailed(str(rank), rank.status)
+        return None
+
+    def succeeded(self, mpirun_code: int) -> bool:
+        finished = sum(rank.code == 0 and not rank.stopped for rank in self.ranks)
+        if self._min_ranks is None:
+            return mpirun_code == 0 and finished == len(self.ranks)
+        return finished >= self._min_ranks

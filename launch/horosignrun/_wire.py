@@ -1,0 +1,51 @@
+"""What the launcher and the ranks' keepers say to each other. It all travels through mpirun.
+
+Down go the command, as arguments, and a few settings, in one variable. Up come frames, on each
+keeper's stderr, which mpirun merges into its own. So the launcher listens on no port.
+"""
+
+import binascii
+import os
+import re
+from urllib.parse import quote, unquote_to_bytes
+
+SETTINGS = "HOROSIGNRUN_SETTINGS"
+REPLY_FD = "HOROSIGNRUN_REPLY_FD"
+
+# The kinds of frame.
+STARTED = b"S"  # the host's name
+STDOUT = b"O"
+STDERR = b"E"
+REPLY = b"R"  # bytes for `horosign.run`
+ENDED = b"X"  # JSON: the rank's return code, and whether it had been told to stop
+
+# mpirun reads pipes in blocks of 4,096 bytes or a multiple, and merges them block by block. Frames
+# of one size that divides 4,096, each written at once, are therefore never cut in two.
+FRAME_BYTES = 512
+_PAYLOAD_BYTES = 360
+_FRAME = re.compile(rb"@horosign (\d+) ([A-Z]) ((?:[\w+/]{4})*(?:[\w+/]{3}=|[\w+/]{2}==)?) *\.")
+_ARGUMENT_BYTES = 60_000  # Linux allows 128 KiB
+
+
+def frames(rank: int, kind: bytes, payload: bytes) -> list[bytes]:
+    pieces = (payload[at : at + _PAYLOAD_BYTES] for at in range(0, len(payload), _PAYLOAD_BYTES))
+    texts = (binascii.b2a_base64(piece, newline=False) for piece in pieces)
+    return [
+        (b"@horosign %d %s %s" % (rank, kind, t)).ljust(FRAME_BYTES - 2) + b".\n" for t in texts
+    ]
+
+
+def parse_frame(line: bytes) -> tuple[int, bytes, bytes] | None:
+    """The rank, kind and payload of `line`, or None if mpirun wrote the line itself."""
+    match = _FRAME.search(line)
+    return (int(match[1]), match[2], binascii.a2b_base64(match[3])) if match else None
+
+
+def encode_command(command: list[str]) -> list[str]:
+    """Hide the command from mpirun, which acts on `:` and `--mca` anywhere and strips quotes."""
+    text = " ".join(quote(os.fsencode(word), safe="/=,@+") for word in command)
+    return [text[at : at + _ARGUMENT_BYTES] for at in range(0, len(text), _ARGUMENT_BYTES)]
+
+
+def decode_command(arguments: list[str]) -> list[bytes]:
+    return [unquote_to_bytes(word) for word in "".join(arguments).split(" ")]
