@@ -22,7 +22,7 @@ from horosignrun._errors import JobFailed, Refusal
 from horosignrun._outcome import Outcome
 
 _TICK_SECONDS = 0.05
-# From a rank's failure until mpirun is told to stop, if it has not done so; then until it is killed.
+# From a rank's failure until mpirun is told to stop, and from then until it is killed.
 _GRACE_SECONDS = 1.0
 _PATIENCE_SECONDS = 5.0
 # What mpirun says waits this long, and is dropped if it turns out to be about a rank's failure.
@@ -203,7 +203,7 @@ class _Attempt:
                 self._release()
                 self._console.flush()
 
-    def run(self, variables: dict[str, str]) -> None:
+    def run(self, variables: dict[str, str]) -> list[int]:
         signals = Signals()
         with signals.caught(), self._start(variables) as mpirun:
             try:
@@ -222,6 +222,7 @@ class _Attempt:
             self._conclude(mpirun.returncode)
         finally:
             self._console.flush()
+        return [rank.number for rank in self._outcome.finished]
 
     def _conclude(self, code: int) -> None:
         failure = None if self._late else self._outcome.failure(code, self._told)
@@ -274,27 +275,32 @@ def _agent(plan: _plan.Plan) -> Iterator[dict[str, str]]:
         yield plan.mpirun.agent(str(script))
 
 
-def launch(options: argparse.Namespace, call: Call | None = None) -> None:
-    """Run the job that the flags describe. Raises `Refusal` or `JobFailed`."""
+def launch(options: argparse.Namespace, call: Call | None = None) -> list[int]:
+    """Run the job that the flags describe, and return the ranks that finished it.
+
+    Raises `Refusal` or `JobFailed`.
+    """
     plan = _plan.make(options)
     if options.ignored:
         flags = ", ".join(dict.fromkeys(options.ignored))
         say(f"warning: ignoring {flags}: horosign always uses MPI and has no such settings")
     if options.dry_run:
         print(plan.line())
-        return
+        return []
     if options.verbose:
         say(plan.line())
     if options.output_filename:
         _create_logs(options.output_filename, len(plan.hosts))
     needed = [sys.executable, _plan.KEEPER, plan.mpirun.path]
     with _agent(plan) as variables:
-        for count in range(options.max_restarts + 1):
+        restarts = 0
+        while True:
             try:
                 _ssh.check_hosts(plan.ssh_hosts, plan.ssh, needed, plan.start_seconds)
-                _Attempt(plan, options, call).run({**variables, _plan.RESTART_COUNT: str(count)})
-                return
+                variables[_plan.RESTART_COUNT] = str(restarts)
+                return _Attempt(plan, options, call).run(variables)
             except JobFailed as failure:
-                if isinstance(failure, Interrupted) or count == options.max_restarts:
+                if isinstance(failure, Interrupted) or restarts == options.max_restarts:
                     raise
-                say(f"{failure}\nrestart {count + 1} of {options.max_restarts}")
+                restarts += 1
+                say(f"{failure}\nrestart {restarts} of {options.max_restarts}")

@@ -77,6 +77,10 @@ class Outcome:
                 self.failed.setdefault(rank.number, rank)
 
     @property
+    def finished(self) -> list[Rank]:
+        return [rank for rank in self.ranks if rank.code == 0 and not rank.stopped]
+
+    @property
     def left(self) -> int:
         return len(self.ranks) - len(self.failed)
 
@@ -114,7 +118,7 @@ class Outcome:
     def _failure_of_survivors(
         self, failed: list[Rank], told: set[int], least: int
     ) -> JobFailed | None:
-        finished = [rank for rank in self.ranks if rank.code == 0 and not rank.stopped]
+        finished = self.finished
         if len(finished) < least:
             if not failed:
                 return None
@@ -133,7 +137,7 @@ class Outcome:
         return None
 
     def succeeded(self, mpirun_code: int) -> bool:
-        finished = sum(rank.code == 0 and not rank.stopped for rank in self.ranks)
+        finished = len(self.finished)
         if self._min_ranks is None:
             return mpirun_code == 0 and finished == len(self.ranks)
         return finished >= self._min_ranks

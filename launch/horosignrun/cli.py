@@ -19,7 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
             print(version("horosign"))
         elif options.check_build:
-            # Started elsewhere, so that a checkout in this directory does not hide what is installed.
+            # Elsewhere, so that a checkout in this directory does not hide what is installed.
             return subprocess.call([sys.executable, "-m", "horosign._check_build"], cwd="/")
         else:
             _job.launch(options)
