@@ -75,7 +75,9 @@ def run(
     if use_gloo and use_mpi:
         raise ValueError("give use_gloo or use_mpi, not both; horosign always uses MPI")
     values = {
-        "--num-proc": _either("num_proc", None if num_proc == 1 and np else num_proc, "np", np),
+        "--num-proc": _either(
+            "num_proc", np if num_proc == 1 and np is not None else num_proc, "np", np
+        ),
         "--min-np": _either("min_num_proc", min_num_proc, "min_np", min_np),
         "--max-np": _either("max_num_proc", max_num_proc, "max_np", max_np),
         "--slots-per-host": slots,

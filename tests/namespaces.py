@@ -93,7 +93,8 @@ class Cluster(Sequence[Host]):
         self._cleanup = cleanup
         self._hosts: list[Host] = []
         self._ssh = [str(directory / "agent")]
-        self._ssh_flags: list[Word] = []
+        self.ssh_port: int | None = None  # both set by `start_sshd`
+        self.ssh_key: Path | None = None
 
     def __len__(self) -> int:
         return len(self._hosts)
@@ -175,7 +176,7 @@ class Cluster(Sequence[Host]):
                 time.sleep(0.01)
         known = f"UserKnownHostsFile={self._directory}/known_hosts"
         self._ssh = ["ssh", "-F", "/dev/null", "-o", known, "-o", "IdentitiesOnly=yes"]
-        self._ssh_flags = ["-p", port, "-i", keys / "user"]
+        self.ssh_port, self.ssh_key = port, keys / "user"
 
     def environment(self) -> dict[str, str]:
         """The variables that a job across these hosts needs."""
@@ -207,8 +208,10 @@ class Cluster(Sequence[Host]):
         variables |= self.environment()
         hosts = ",".join(f"{host.name}:{slots}" for host in self)
         launcher = [python, "-m", "horosignrun", "-np", slots * len(self), "-H", hosts]
+        if self.ssh_port and self.ssh_key:
+            launcher += ["-p", self.ssh_port, "-i", self.ssh_key]
         assignments = [f"{name}={value}" for name, value in variables.items()]
-        return self[0].command(["env", *assignments, *launcher, *self._ssh_flags, *flags, *command])
+        return self[0].command(["env", *assignments, *launcher, *flags, *command])
 
 
 def _empty(host: Host) -> None:

@@ -11,8 +11,10 @@ from horosignrun import _wire
 
 FATAL = b"horosign: fatal: "
 _BREAK = re.compile(rb"([\r\n])")
-# An unfinished line that rests this long is a prompt or a row of dots, and is shown as it is.
-_PATIENCE_SECONDS = 0.2
+# A line unfinished for this long is a prompt or a row of dots, and is shown as it is. A file waits
+# longer than a terminal, since it keeps the fragment if another rank interrupts.
+_TERMINAL_PATIENCE_SECONDS = 0.1
+_FILE_PATIENCE_SECONDS = 10.0
 _LONGEST_LINE_BYTES = 1 << 24
 
 
@@ -34,6 +36,7 @@ class _Screen:
 
     def __init__(self, is_terminal: bool) -> None:
         self._is_terminal = is_terminal
+        self.patience = _TERMINAL_PATIENCE_SECONDS if is_terminal else _FILE_PATIENCE_SECONDS
         self.open: _Line | None = None
         self._shown = b""
 
@@ -122,7 +125,7 @@ class Console:
         if line.text:
             self._unfinished[line] = None
             is_bar = line.redrawn or line.returned
-            line.due = 0 if is_bar else line.due or time.monotonic() + _PATIENCE_SECONDS
+            line.due = 0 if is_bar else line.due or time.monotonic() + line.screen.patience
         else:
             self._unfinished.pop(line, None)
         return finished

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -48,6 +49,8 @@ class _Unsupported(argparse.Action):
     ) -> None:
         if flag in _REFUSED:
             raise Refusal(f"{flag} is not supported: {_REFUSED[flag]}")
+        if any(re.match(r"-[\d.]", value) for value in values):
+            raise Refusal(f"{flag} cannot be negative")
         namespace.ignored = [*namespace.ignored, flag]
 
 
@@ -188,7 +191,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         if word == "--":
             break
         if word not in actions:
-            if word.partition("=")[0] not in actions and word[:2] not in ("-H", "-p", "-i"):
+            if word.partition("=")[0] not in actions and not re.fullmatch(r"-H.+|-p\d+", word):
                 raise Refusal(f"unknown flag {word.partition('=')[0]}; see horosignrun --help")
             flags.append(word)
             continue

@@ -24,7 +24,7 @@ from horosignrun._outcome import Outcome
 _TICK_SECONDS = 0.05
 # From a rank's failure until mpirun is told to stop, and from then until it is killed.
 _GRACE_SECONDS = 1.0
-_PATIENCE_SECONDS = 5.0
+_PATIENCE_SECONDS = 3.0
 # What mpirun says waits this long, and is dropped if it turns out to be about a rank's failure.
 _HOLD_SECONDS = 2.0
 
@@ -124,6 +124,8 @@ class _Attempt:
         failures = len(self._outcome.failed)
         if kind == _wire.STARTED:
             rank.started, rank.host = True, os.fsdecode(data)
+        elif kind == _wire.JOINED:
+            self._outcome.joined = True
         elif kind == _wire.ENDED:
             self._console.end(number)
             self._outcome.ended(rank, *json.loads(data))
@@ -162,13 +164,16 @@ class _Attempt:
                 self._stop_at = now
             elif self._outcome.doomed:
                 self._stop_at = now + _GRACE_SECONDS
-            elif now > self._failed_at + _GRACE_SECONDS:
+            elif self._outcome.joined and now > self._failed_at + _GRACE_SECONDS:
                 self._tell_of_losses()
         if self._stop_at is not None and now >= self._stop_at:
             if not self._terminated:
                 self._terminated = True
                 mpirun.terminate()
-            elif now > self._stop_at + _PATIENCE_SECONDS:
+                return
+            # Open MPI 5 can deadlock while it aborts. With no rank left, waiting gains nothing.
+            is_empty = all(rank.code is not None for rank in self._outcome.ranks)
+            if now > self._stop_at + (_GRACE_SECONDS if is_empty else _PATIENCE_SECONDS):
                 mpirun.kill()
 
     def _tell_of_losses(self) -> None:
@@ -240,6 +245,7 @@ class _Attempt:
             where = f", with no word from the ranks on {', '.join(silent)}" if silent else ""
             status = 128 - code if code < 0 else code or 1
             raise JobFailed(f"mpirun ended the job with status {status}{where}", status)
+        self._outcome.count_the_silent_as_lost()
         self._tell_of_losses()
 
 
@@ -268,7 +274,10 @@ def _agent(plan: _plan.Plan) -> Iterator[dict[str, str]]:
         return
     with tempfile.TemporaryDirectory(prefix="horosignrun-") as directory:
         script = Path(directory, "ssh")
-        script.write_text(f'#!/bin/sh\nexec {shlex.join(plan.ssh)} "$@"\n')
+        # ssh makes its stderr non-blocking. Shared with it, mpirun's would then drop the last
+        # output of the job, so ssh opens the pipe anew.
+        reopen = "[ -p /dev/stderr ] && exec 2>>/dev/stderr"
+        script.write_text(f'#!/bin/sh\n{reopen}\nexec {shlex.join(plan.ssh)} "$@"\n')
         script.chmod(0o700)
         if not os.access(script, os.X_OK):
             raise Refusal(f"programs cannot run from {directory}; set TMPDIR to another directory")

@@ -12,12 +12,14 @@ import os
 import resource
 import select
 import signal
+import socket
 import struct
 import subprocess
 import sys
 import termios
 import time
 import tty
+from typing import Any
 
 if __name__ == "__main__":  # started by path, without `site`, which halves the start-up
     sys.path.append(os.path.dirname(os.path.dirname(__file__)))
@@ -28,6 +30,10 @@ _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)
 # How long the helpers of a rank that succeeded (a `tee`, a log uploader) get to finish.
 _LINGER_SECONDS = 2.0
+# From a signal that tells a rank to stop until it is killed. Open MPI itself allows as much.
+_STOP_SECONDS = 1
+# For a rank's last words to reach the launcher before MPICH ends the job.
+_DELIVERY_SECONDS = 0.2
 
 
 def _channel(size: list[int] | None) -> tuple[int, int]:
@@ -46,6 +52,8 @@ class _Keeper:
         self._rank = rank
         self._lifeline = lifeline  # reads as closed once the outer process is gone
         self._kinds: dict[int, bytes] = {}  # the rank's open outputs
+        self._given: list[int] = []  # its ends of them, to close here once it has started
+        self._pmi: dict[int, int] = {}  # each side of its connection to MPICH's mpirun
         self._stopped = False
 
     def _send(self, kind: bytes, payload: bytes) -> None:
@@ -68,58 +76,99 @@ class _Keeper:
                 del self._kinds[fd]
         return ready
 
-    def _start(self, command: list[bytes], settings: dict[str, object]) -> int:
-        ends = []
-        for kind, name in ((_wire.STDOUT, "stdout"), (_wire.STDERR, "stderr"), (_wire.REPLY, "")):
-            size = settings.get(name)
-            ours, theirs = _channel(size if isinstance(size, list) else None)
-            self._kinds[ours] = kind
-            ends.append(theirs)
+    def _drain(self) -> None:
+        """Relay what is waiting, but not all that a surviving child may yet write."""
+        for _ in range(64):
+            if not self._relay(0):
+                break
+
+    def _open(self, kind: bytes, size: list[int] | None = None) -> int:
+        """A descriptor for the rank to write to. What it writes becomes frames of this kind."""
+        ours, theirs = _channel(size)
+        self._kinds[ours] = kind
+        self._given.append(theirs)
+        return theirs
+
+    def _give(self, variable: str, fd: int) -> None:
+        os.set_inheritable(fd, True)
+        os.environ[variable] = str(fd)
+
+    def _watch_mpi(self, settings: dict[str, Any]) -> None:
+        if "PMI_FD" in os.environ:
+            # MPICH's mpirun drops all unsent output at MPI_Abort, so that request comes this way.
+            hydra = int(os.environ["PMI_FD"])
+            ours, theirs = (end.detach() for end in socket.socketpair())
+            os.set_inheritable(hydra, False)
+            self._pmi = {ours: hydra, hydra: ours}
+            self._given.append(theirs)
+            self._give("PMI_FD", theirs)
+        if settings["survivable"] and self._rank == 0:
+            # Open MPI's rank 0 writes this file once all ranks have met in MPI_Init.
+            fd = self._open(_wire.JOINED)
+            self._given.remove(fd)
+            name = "OMPI_MCA_mpi_show_mca_params"
+            os.environ.update({name: "api", f"{name}_file": f"/proc/{os.getpid()}/fd/{fd}"})
+
+    def _pass_pmi(self, source: int) -> None:
+        data = b""
+        with contextlib.suppress(OSError):
+            data = os.read(source, 65536)
+            if b"cmd=abort" in data:
+                self._drain()
+                time.sleep(_DELIVERY_SECONDS)
+            os.write(self._pmi[source], data)
+        if not data:
+            self._pmi = {}
+
+    def _start(self, command: list[bytes], settings: dict[str, Any]) -> int:
+        stdout = self._open(_wire.STDOUT, settings["stdout"])
+        stderr = self._open(_wire.STDERR, settings["stderr"])
         if settings["call"]:
-            os.set_inheritable(ends[2], True)
-            os.environ[_wire.REPLY_FD] = str(ends[2])
+            self._give(_wire.REPLY_FD, self._open(_wire.REPLY))
+        self._watch_mpi(settings)
         try:
             try:
-                os.chdir(str(settings["directory"]))
+                os.chdir(settings["directory"])
             except OSError:
                 if not settings["call"]:  # a function needs no files
                     raise
                 os.chdir(os.path.expanduser("~"))
             os.environ["PWD"] = os.getcwd()
-            # Descriptors stay open, since MPICH talks to its ranks through one.
             self._process = subprocess.Popen(
-                command, stdout=ends[0], stderr=ends[1], close_fds=False, preexec_fn=_prepare_rank
+                command, stdout=stdout, stderr=stderr, close_fds=False, preexec_fn=_prepare_rank
             )
             return self._process.pid
         finally:
-            for end in ends:
-                os.close(end)
+            for fd in self._given:
+                os.close(fd)
 
     def _wait(self, pid: int, signals: int) -> int:
-        numbers = b""
-        orphaned = False
+        ready: list[int] = []
         while True:
+            numbers = os.read(signals, 256) if signals in ready else b""
             # Look first: a rank that had already died when the order to stop came is a cause.
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 if child[0] == pid:
                     return os.waitstatus_to_exitcode(child[1])
-            if orphaned:
+            if self._lifeline in ready or signal.SIGALRM in numbers:
                 self._stopped = True
                 return -signal.SIGKILL
             for number in set(numbers).intersection(_PASSED_ON):
                 os.kill(pid, number)
-                if number in _STOPPING:
+                if number in _STOPPING and not self._stopped:
                     self._stopped = True
                     os.kill(pid, signal.SIGCONT)
-            ready = self._relay(None, signals, self._lifeline)
-            numbers = os.read(signals, 256) if signals in ready else b""
-            orphaned = self._lifeline in ready
+                    signal.alarm(_STOP_SECONDS)
+            for fd in ready:
+                if fd in self._pmi:
+                    self._pass_pmi(fd)
+            ready = self._relay(None, signals, self._lifeline, *self._pmi)
 
-    def keep(self, command: list[bytes], settings: dict[str, object]) -> int:
+    def keep(self, command: list[bytes], settings: dict[str, Any]) -> int:
         """Run the rank to its end, and return its code: negative for a signal."""
         signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake)
-        for number in (*_PASSED_ON, signal.SIGCHLD):
+        for number in (*_PASSED_ON, signal.SIGCHLD, signal.SIGALRM):
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         self._send(_wire.STARTED, os.fsencode(os.uname().nodename))
@@ -133,13 +182,14 @@ class _Keeper:
         else:
             code = self._wait(pid, signals)
         deadline = time.monotonic() + (0 if code else _LINGER_SECONDS)
-        while self._kinds and (left := deadline - time.monotonic()) > 0:
+        outputs = {_wire.STDOUT, _wire.STDERR}
+        while outputs & set(self._kinds.values()) and (left := deadline - time.monotonic()) > 0:
             self._relay(left)
-        for _ in range(64):  # what is waiting, but not all that a surviving child may yet write
-            if not self._relay(0):
-                break
+        self._drain()
         self._send(_wire.ENDED, json.dumps([code, self._stopped]).encode())
         _system.kill_descendants()
+        if code and "PMI_FD" in os.environ:
+            time.sleep(_DELIVERY_SECONDS)
         return code
 
 
@@ -172,7 +222,7 @@ def main() -> None:
         os.close(_held)
         os.setsid()
         _system.adopt_orphans()
-        _end_as(_Keeper(rank, lifeline).keep(_wire.decode_command(sys.argv[1:]), settings))
+        _end_as(_Keeper(rank, lifeline).keep(_wire.take_command(sys.argv[1]), settings))
 
     def pass_on(number: int, _frame: object) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -12,6 +12,10 @@ _CONSEQUENCE = re.compile(r"[\w.]+: (rank \d+ on \S+ (?:has shut down|does not a
 # Under --min-np, a rank that exits with a failing status was lost on the way if the others work
 # on for this long. Otherwise it is a survivor that failed at the end.
 _OUTLIVED_SECONDS = 2.0
+# How far one rank's frame may lag behind another's.
+_IN_TRANSIT_SECONDS = 0.9
+# The longest that mpirun takes to end a job because a rank has left it.
+_ABORT_SECONDS = 5.0
 
 
 @dataclass
@@ -60,6 +64,7 @@ class Outcome:
         self._min_ranks = min_ranks
         self.failed: dict[int, Rank] = {}  # in the order in which it became known
         self._first_to_end: Rank | None = None
+        self.joined = False
 
     def wrote(self, rank: Rank, line: bytes) -> None:
         text = line[:4000].decode(errors="replace").strip()
@@ -76,6 +81,10 @@ class Outcome:
             if code:
                 self.failed.setdefault(rank.number, rank)
 
+    def count_the_silent_as_lost(self) -> None:
+        """Once the job is over: ranks whose keeper or host went away have not reported."""
+        self.failed |= {r.number: r for r in self.ranks if r.code is None or r.stopped}
+
     @property
     def finished(self) -> list[Rank]:
         return [rank for rank in self.ranks if rank.code == 0 and not rank.stopped]
@@ -90,7 +99,13 @@ class Outcome:
             return bool(self.failed)
         # MPI shrinks only dead ranks away, and would wait for a frozen one for ever.
         frozen = any("does not answer" in (r.only_noticed or "") for r in self.failed.values())
-        return frozen or self.left < self._min_ranks
+        return frozen or self.left < self._min_ranks or self._lost_at_start
+
+    @property
+    def _lost_at_start(self) -> bool:
+        """ULFM does not cover MPI_Init, where the others would wait for a dead rank for ever."""
+        deaths = (rank.ended_at for rank in self.failed.values() if rank.code is not None)
+        return not self.joined and any(time.monotonic() > at + _IN_TRANSIT_SECONDS for at in deaths)
 
     def _cause(self, suspects: list[Rank]) -> JobFailed:
         # A death by signal comes first: MPI's own errors about it may reach the launcher sooner.
@@ -111,8 +126,9 @@ class Outcome:
         if failed:
             return self._cause(failed)
         first = self._first_to_end
-        if mpirun_code and first and any(rank.stopped or rank.code is None for rank in self.ranks):
-            return JobFailed(str(first))
+        if mpirun_code and first and len(self.finished) < len(self.ranks):
+            is_recent = time.monotonic() - first.ended_at < _ABORT_SECONDS
+            return JobFailed(str(first)) if is_recent else None
         return None
 
     def _failure_of_survivors(
@@ -125,6 +141,8 @@ class Outcome:
             cause = self._cause([rank for rank in failed if rank.number not in told] or failed)
             if self.left < least:
                 why = f"too few ranks are left for --min-np {least}"
+            elif not self.joined:
+                why = "--min-np cannot cover a rank that is lost before init()"
             else:
                 why = "the other ranks could not go on"
             return JobFailed(f"{why}\n{cause}", cause.status)

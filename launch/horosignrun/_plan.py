@@ -87,7 +87,8 @@ def make(options: argparse.Namespace) -> Plan:
     if options.tcp:
         settings["NCCL_IB_DISABLE"] = "1"
     environment = {n: value for n, value in os.environ.items() if not _OUTER_JOB.fullmatch(n)}
-    environment |= {**settings, _wire.SETTINGS: "", RESTART_COUNT: "0"}
+    command, overflow = _wire.encode_command(options.command)
+    environment |= {**settings, **overflow, _wire.SETTINGS: "", RESTART_COUNT: "0"}
     environment.setdefault("PYTHONUNBUFFERED", "1")
     # In an environment that was not activated, `python` should still be the one with horosign.
     path = environment.get("PATH", os.defpath)
@@ -110,8 +111,7 @@ def make(options: argparse.Namespace) -> Plan:
     if remote:
         names = [n for n in environment if re.fullmatch(r"[\w.]+", n)]
         arguments += mpirun.forwarding(sorted(n for n in names if not _STAYS_HERE.fullmatch(n)))
-    arguments += [*options.mpi_args, sys.executable, "-I", "-S", KEEPER]
-    arguments += _wire.encode_command(options.command)
+    arguments += [*options.mpi_args, sys.executable, "-I", "-S", KEEPER, command]
 
     # In a scheduler's allocation mpirun starts ranks through the scheduler, often the only way.
     scheduled = any(name in os.environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))

@@ -10,10 +10,12 @@ import re
 from urllib.parse import quote, unquote_to_bytes
 
 SETTINGS = "HOROSIGNRUN_SETTINGS"
+_OVERFLOW = "HOROSIGNRUN_COMMAND_"
 REPLY_FD = "HOROSIGNRUN_REPLY_FD"
 
 # The kinds of frame.
 STARTED = b"S"  # the host's name
+JOINED = b"J"  # every rank has entered MPI_Init; only under --min-np
 STDOUT = b"O"
 STDERR = b"E"
 REPLY = b"R"  # bytes for `horosign.run`
@@ -41,11 +43,17 @@ def parse_frame(line: bytes) -> tuple[int, bytes, bytes] | None:
     return (int(match[1]), match[2], binascii.a2b_base64(match[3])) if match else None
 
 
-def encode_command(command: list[str]) -> list[str]:
-    """Hide the command from mpirun, which acts on `:` and `--mca` anywhere and strips quotes."""
+def encode_command(command: list[str]) -> tuple[str, dict[str, str]]:
+    """Hide the command from mpirun, which acts on `:` and `--mca` anywhere and strips quotes.
+
+    Gives one argument, and variables that hold the rest of a command too long for that.
+    """
     text = " ".join(quote(os.fsencode(word), safe="/=,@+") for word in command)
-    return [text[at : at + _ARGUMENT_BYTES] for at in range(0, len(text), _ARGUMENT_BYTES)]
+    first, *rest = (text[at : at + _ARGUMENT_BYTES] for at in range(0, len(text), _ARGUMENT_BYTES))
+    return first, {f"{_OVERFLOW}{index:04}": piece for index, piece in enumerate(rest)}
 
 
-def decode_command(arguments: list[str]) -> list[bytes]:
-    return [unquote_to_bytes(word) for word in "".join(arguments).split(" ")]
+def take_command(argument: str) -> list[bytes]:
+    """Undo `encode_command`, and remove its variables from the environment."""
+    rest = [os.environ.pop(name) for name in sorted(os.environ) if name.startswith(_OVERFLOW)]
+    return [unquote_to_bytes(word) for word in "".join([argument, *rest]).split(" ")]
