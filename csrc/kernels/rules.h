@@ -1,0 +1,173 @@
+// What happens to one element in cast, commit and reduce: the only copy, for every CPU path and
+// for CUDA. types.h states the arithmetic. `F` is a format from formats.h.
+#pragma once
+
+#include "kernels/formats.h"
+
+namespace horosign {
+
+template <Rule kRule>
+constexpr int kStates = kRule == Rule::Sign ? 0 : (kRule == Rule::Momentum ? 1 : 3);
+
+// Calls visit(format, rule) with a bucket's dtype and rule as types.
+template <class L, class Visitor>
+void with_rule(const Bucket& bucket, const char* kernel, Visitor visit) {
+  with_float_format<L>(bucket.dtype, kernel, [&](auto format) {
+    if (bucket.rule == Rule::Sign) return visit(format, Constant<Rule::Sign>{});
+    if (bucket.rule == Rule::Momentum) return visit(format, Constant<Rule::Momentum>{});
+    visit(format, Constant<Rule::AdamW>{});
+  });
+}
+
+// A slot's scalars, each computed in double and rounded once.
+template <class T>
+struct Factors {
+  T beta1, rest1, beta2, rest2, eps, bias1, bias2, lr, decay;
+};
+
+template <class T>
+HOROSIGN_INLINE Factors<T> factors_of(const Slot& s) {
+  return {T(s.beta1), T(1 - s.beta1), T(s.beta2), T(1 - s.beta2), T(s.eps),
+          T(s.bias1), T(s.bias2),     T(s.lr),    T(s.decay)};
+}
+
+// Rule::Sign needs no arithmetic. Each field holds its answer in the top bit of each element.
+template <class V>
+struct TopBits {
+  V negative, nonzero, nonfinite;
+};
+
+// `V` has lanes of the integer `U`, and each lane holds one or more elements. No sum carries from
+// one element into the next.
+template <class F, class U, class V>
+HOROSIGN_INLINE TopBits<V> read_signs(V patterns) {
+  using Pattern = typename F::Pattern;
+  constexpr U kEach = U(~U{0}) / Pattern(~Pattern{0});
+  constexpr U kLow = Pattern(~Pattern{0}) >> 1;
+  const V magnitude = patterns & U(kLow * kEach);
+  return {patterns, magnitude + U(kLow * kEach), magnitude + U((kLow + 1 - F::kInfinity) * kEach)};
+}
+
+template <class V>
+struct Update {
+  V value;     // What the ballot is the sign of.
+  V state[3];  // The new state, before denormals are flushed.
+  V poison;    // +0 if the gradient and the new state are finite, else NaN.
+};
+
+// A gradient that is not finite always leaves the new momentum so, even when its factor is 0.
+template <class F, Rule kRule, class V, class T>
+HOROSIGN_INLINE Update<V> update(V g, const V* state, const Factors<T>& f) {
+  const V blend = f.beta1 * state[0] + f.rest1 * g;
+  if constexpr (kRule == Rule::Momentum) {
+    const V m = f.beta2 * state[0] + f.rest2 * g;
+    return {blend, {m, V{}, V{}}, m - m};
+  } else {
+    const V v = f.beta2 * state[1] + f.rest2 * (g * g);
+    const V u = (blend / f.bias1) / (F::Lanes::sqrt(v / f.bias2) + f.eps);
+    const V one = splat<V>(T{1});
+    const V below = u > one ? one : u;  // In this order, a NaN passes through.
+    const V value = state[2] + (below < -one ? -one : below);
+    const V c = value - (value < T{0} ? -one : one);
+    return {value, {blend, v, c}, (blend - blend) + (v - v) + (c - c)};
+  }
+}
+
+template <class T, class V>
+HOROSIGN_INLINE V flush_denormal(V value) {
+  constexpr T kTiny = std::numeric_limits<T>::min();
+  return ((value < kTiny) & (value > -kTiny)) ? V{} : value;
+}
+
+// Turns the signs of up to 64 elements into ballot bits. `used` has a bit for each element.
+template <Rule kRule, class W>
+HOROSIGN_INLINE void seal(W& negative, W& nonzero, W used, bool zeros_vote_negative) {
+  nonzero = kRule == Rule::AdamW ? used : nonzero & used;
+  negative = (negative & nonzero) | (zeros_vote_negative ? used & ~nonzero : W{0});
+}
+
+// The value that a step starts from: the master, unless the weight was changed behind its back.
+template <class F>
+HOROSIGN_INLINE typename F::Value reconcile(typename F::Raw weight, typename F::Value master) {
+  using L = typename F::Lanes;
+  return L::extend(F::narrow(master)) == L::extend(weight) ? master : F::widen(weight);
+}
+
+template <class V, class T>
+HOROSIGN_INLINE V step(V weight, V verdict, const Factors<T>& f) {
+  return weight * f.decay - f.lr * verdict;
+}
+
+// The three stages of a Reduction: start() each source, combine() them in order, finish().
+template <class F>
+class Reducer {
+  using L = typename F::Lanes;
+  using T = typename F::Number;
+  using Raw = typename F::Raw;
+  using V = typename F::Value;
+  static constexpr bool kInteger = std::is_integral_v<T>;
+  using Factor = std::conditional_t<kInteger, double, T>;
+
+ public:
+  HOROSIGN_INLINE explicit Reducer(const Reduction& r)
+      : prescale_(Factor(r.prescale)), postscale_(Factor(r.postscale)), divisor_(r.divisor) {}
+
+  HOROSIGN_INLINE V start(Raw raw) const {
+    if (prescale_ == 1) return F::widen(raw);
+    if constexpr (kInteger) {
+      return L::map(raw, Scale{prescale_, 1});
+    } else {
+      return F::widen(F::narrow(F::widen(raw) * prescale_));
+    }
+  }
+
+  static HOROSIGN_INLINE V combine(ReduceOp op, V a, V b) {
+    if (op == ReduceOp::Min) return ((b < a) | (b != b)) ? b : a;
+    if (op == ReduceOp::Max) return ((b > a) | (b != b)) ? b : a;
+    if constexpr (kInteger) {
+      // Unsigned arithmetic wraps. The 1u keeps a lone short from being promoted to a signed int.
+      using U = typename L::template Of<std::make_unsigned_t<T>>;
+      const U x = bit_cast<U>(a), y = bit_cast<U>(b);
+      return bit_cast<V>(op == ReduceOp::Sum ? U(x + y) : U(1u * x * y));
+    } else {
+      return op == ReduceOp::Sum ? a + b : a * b;
+    }
+  }
+
+  HOROSIGN_INLINE Raw finish(V total) const {
+    if (postscale_ == 1 && divisor_ == 1) return F::narrow(total);
+    if constexpr (kInteger) {
+      if (postscale_ == 1) return L::map(total, Divide{divisor_});
+      return L::map(total, Scale{postscale_, divisor_});
+    } else {
+      const V scaled = F::widen(F::narrow(total)) * postscale_;
+      return F::narrow(divisor_ == 1 ? scaled : scaled / T(divisor_));
+    }
+  }
+
+ private:
+  struct Scale {
+    double factor;
+    int divisor;
+
+    HOROSIGN_INLINE T operator()(T element) const {
+      constexpr T kLeast = std::numeric_limits<T>::min(), kMost = std::numeric_limits<T>::max();
+      double scaled = static_cast<double>(element) * factor;
+      if (divisor != 1) scaled /= divisor;
+      if (scaled >= static_cast<double>(kMost)) return kMost;
+      if (scaled <= static_cast<double>(kLeast)) return kLeast;
+      return scaled == scaled ? static_cast<T>(scaled) : T{0};
+    }
+  };
+
+  struct Divide {
+    int divisor;
+
+    HOROSIGN_INLINE T operator()(T element) const { return static_cast<T>(element / divisor); }
+  };
+
+  Factor prescale_, postscale_;
+  int divisor_;
+};
+
+}  // namespace horosign

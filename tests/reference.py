@@ -1,0 +1,216 @@
+"""The one reference: what every kernel, exchange and optimizer must compute, bit for bit.
+
+Everything is NumPy, one rounded operation at a time. NumPy has no bfloat16, so dtypes go by name
+and a "bfloat16" array is a float32 array whose values bfloat16 can hold.
+"""
+
+import functools
+
+import numpy as np
+
+FLOATS = ("float32", "float16", "bfloat16", "float64")
+INTEGERS = ("uint8", "int8", "int16", "int32", "int64")
+
+quiet = np.errstate(all="ignore")
+
+
+def name_of(dtype):
+    """The name of a torch or NumPy dtype, or of one that is a name already."""
+    return str(dtype).removeprefix("torch.")
+
+
+def array(tensor):
+    """A copy of a torch tensor, in this module's form."""
+    tensor = tensor.detach().cpu()
+    return (tensor.float() if name_of(tensor.dtype) == "bfloat16" else tensor).numpy().copy()
+
+
+def arithmetic_type(dtype):
+    return np.float64 if name_of(dtype) == "float64" else np.float32
+
+
+@quiet
+def rounded(x, dtype):
+    """`x` rounded to `dtype`, to nearest and ties to even."""
+    if name_of(dtype) != "bfloat16":
+        return np.asarray(x).astype(name_of(dtype))
+    x = np.asarray(x, np.float32)
+    bits = x.view(np.uint32)
+    bits = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+    return np.where(np.isnan(x), x, bits.view(np.float32))
+
+
+def same_bits(a, b):
+    """Whether two arrays are equal, telling -0.0 from 0.0 and no NaN from another."""
+    a, b = np.asarray(a), np.asarray(b)
+    if a.dtype != b.dtype or a.shape != b.shape:
+        return False
+    return bool(np.all((a == b) & (np.signbit(a) == np.signbit(b)) | (a != a) & (b != b)))
+
+
+def zero_vote(rank, size, step):
+    """How a zero votes in a one-bit ballot."""
+    return -1 if ((rank + step // 2) % size + step) % 2 else 1
+
+
+def ballot(x, zero=1):
+    """-1 or +1 for each element, and `zero` for zeros of either sign."""
+    return np.where(x == 0, zero, np.where(np.signbit(x), -1, 1))
+
+
+def pack(signs):
+    """The bytes of a one-bit ballot."""
+    return np.packbits(np.ravel(signs) < 0, bitorder="little")
+
+
+def tally(ballots):
+    return np.sign(np.sum(ballots, axis=0))
+
+
+def tally_with_carry(ballots, k):
+    """The verdict, which is never 0, and the new carry."""
+    s = k + np.sum(ballots, axis=0)
+    verdict = np.where(s < 0, -1, 1)
+    return verdict, s - len(ballots) * verdict
+
+
+def vote(values, abstain=True, step=0):
+    """The verdict on one array from each rank, in their dtype."""
+    size = len(values)
+    ballots = [ballot(x, 0 if abstain else zero_vote(r, size, step)) for r, x in enumerate(values)]
+    return tally(ballots).astype(values[0].dtype)
+
+
+def flushed(x):
+    return np.where(np.abs(x) < np.finfo(x.dtype).tiny, x.dtype.type(0), x)
+
+
+def blend(beta, old, new):
+    real = old.dtype.type
+    return real(beta) * old + real(1 - beta) * new
+
+
+@quiet
+def momentum_rule(g, state, beta1, beta2):
+    """What Signum and Lion vote on, and their new state."""
+    (m,) = state
+    return blend(beta1, m, g), [flushed(blend(beta2, m, g))]
+
+
+@quiet
+def adamw_rule(g, state, beta1, beta2, eps, bias1, bias2):
+    """What SignAdamW votes on, and its new state."""
+    real = g.dtype.type
+    m, v, c = state
+    m, v = blend(beta1, m, g), blend(beta2, v, g * g)
+    u = (m / real(bias1)) / (np.sqrt(v / real(bias2)) + real(eps))
+    value = c + np.clip(u, real(-1), real(1))
+    return value, [flushed(m), flushed(v), flushed(value - ballot(value).astype(real))]
+
+
+@quiet
+def apply_verdict(weight, master, verdict, lr, decay, dtype):
+    """The new weight and its master. `master` is None where there is none yet."""
+    real = arithmetic_type(dtype)
+    w = weight.astype(real)
+    if master is not None:
+        held = rounded(master, dtype)
+        w = np.where((held == weight) & (np.signbit(held) == np.signbit(weight)), master, w)
+    w = w * real(decay) - real(lr) * verdict.astype(real)
+    return rounded(w, dtype), w
+
+
+class Training:
+    """One parameter under "SignSGD", "Signum", "Lion" or "SignAdamW", on all ranks at once.
+
+    `weight` and the settings are attributes, which may be changed between steps.
+    """
+
+    def __init__(
+        self,
+        optimizer,
+        weight,
+        ranks,
+        lr,
+        *,
+        dtype=None,
+        momentum=0.9,
+        betas=(0.9, 0.99),
+        eps=1e-8,
+        weight_decay=None,
+        abstain=False,
+    ):
+        self.optimizer, self.ranks, self.abstain = optimizer, ranks, abstain
+        self.lr, self.momentum, self.betas, self.eps = lr, momentum, betas, eps
+        usual_decay = 0.01 if optimizer == "SignAdamW" else 0
+        self.weight_decay = usual_decay if weight_decay is None else weight_decay
+        self.dtype = name_of(dtype or weight.dtype)
+        self.weight, self.master = weight.copy(), None
+        self.zeros = np.zeros(weight.shape, arithmetic_type(self.dtype))
+        tensors = {"SignSGD": 0, "Signum": 1, "Lion": 1, "SignAdamW": 3}[optimizer]
+        self.states = [[self.zeros] * tensors for _ in range(ranks)]
+        self.carry = np.zeros(weight.shape, np.int64)
+        self.commits = 0
+
+    def step(self, gradients):
+        """Commit one gradient, or None, from each rank. Returns the new weight."""
+        assert len(gradients) == self.ranks
+        if all(g is None for g in gradients):
+            return self.weight
+        gradients = [self.zeros if g is None else g.astype(self.zeros.dtype) for g in gradients]
+        values, self.states = zip(*map(self._rule, gradients, self.states), strict=True)
+        if self.optimizer == "SignAdamW":
+            verdict, self.carry = tally_with_carry([ballot(x) for x in values], self.carry)
+        else:
+            verdict = vote(values, self.abstain, self.commits)
+        decay = 1 - self.lr * self.weight_decay
+        self.weight, self.master = apply_verdict(
+            self.weight, self.master, verdict, self.lr, decay, self.dtype
+        )
+        self.commits += 1
+        return self.weight
+
+    def _rule(self, g, state):
+        if self.optimizer == "SignSGD":
+            return g, state
+        if self.optimizer == "Signum":
+            return momentum_rule(g, state, self.momentum, self.momentum)
+        if self.optimizer == "Lion":
+            return momentum_rule(g, state, *self.betas)
+        biases = [1 - beta ** (self.commits + 1) for beta in self.betas]
+        return adamw_rule(g, state, *self.betas, self.eps, *biases)
+
+
+_COMBINE = {
+    "sum": np.add,
+    "product": np.multiply,
+    "min": lambda a, b: np.where((b < a) | (b != b), b, a),
+    "max": lambda a, b: np.where((b > a) | (b != b), b, a),
+}
+
+
+@quiet
+def reduce(sources, op="sum", *, prescale=1.0, postscale=1.0, divisor=1, dtype=None, gpu=False):
+    """A dense "sum", "product", "min" or "max", in rank order. To average, divide by the size."""
+    dtype = name_of(dtype or sources[0].dtype)
+    if dtype in INTEGERS:
+        total = functools.reduce(_COMBINE[op], [_scale_integers(x, prescale, 1) for x in sources])
+        return _scale_integers(total, postscale, divisor)
+    real = arithmetic_type(dtype)
+
+    def scaled(x, factor, divisor=1):
+        factor = np.float16(real(factor)) if gpu and dtype == "float16" else factor
+        return rounded(x.astype(real) * real(factor) / real(divisor), dtype)
+
+    total = functools.reduce(_COMBINE[op], [scaled(x, prescale).astype(real) for x in sources])
+    return scaled(rounded(total, dtype), postscale, divisor)
+
+
+def _scale_integers(x, factor, divisor):
+    if factor == 1:
+        wide = x.astype(np.int64)
+        return ((wide - np.fmod(wide, divisor)) // divisor).astype(x.dtype)
+    limits = np.iinfo(x.dtype)
+    scaled = x.astype(np.float64) * factor / divisor
+    inside = np.maximum(scaled, limits.min).astype(x.dtype)
+    return np.where(scaled >= limits.max, x.dtype.type(limits.max), inside)
