@@ -186,7 +186,7 @@ class Cluster(Sequence[Host]):
             "MASTER_ADDR": self[0].address,
             # Otherwise an MPI may notice that the hosts share memory, and bypass the link.
             "OMPI_MCA_pml": "ob1",
-            "OMPI_MCA_btl": "self,sm,tcp",
+            "OMPI_MCA_btl": "self,vader,tcp",
             "UCX_TLS": "tcp,self",
             "FI_PROVIDER": "tcp",
         }

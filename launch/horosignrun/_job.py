@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
-from horosignrun import _plan, _ssh, _system, _wire
+from horosignrun import _mpi, _plan, _ssh, _system, _wire
 from horosignrun._console import Console
 from horosignrun._errors import JobFailed, Refusal
 from horosignrun._outcome import Outcome
@@ -87,6 +87,7 @@ class _Attempt:
         self._console = Console(len(plan.hosts), options.timestamps)
         self._outcome = Outcome(plan.hosts, plan.min_ranks)
         self._held: collections.deque[tuple[float, bytes, bytes]] = collections.deque()
+        self._dropped: collections.deque[bytes] = collections.deque(maxlen=1000)
         self._told: set[int] = set()  # lost ranks that the user knows of
         self._failed_at = -_HOLD_SECONDS
         self._stop_at: float | None = None
@@ -151,6 +152,8 @@ class _Attempt:
             at, source, line = self._held.popleft()
             if verbose or not (self._outcome.doomed or abs(at - self._failed_at) < _HOLD_SECONDS):
                 self._console.say(line, source)
+            else:
+                self._dropped.append(line)
 
     def _steer(self, mpirun: subprocess.Popen[bytes], signals: Signals, start_by: float) -> None:
         now = time.monotonic()
@@ -232,6 +235,10 @@ class _Attempt:
     def _conclude(self, code: int) -> None:
         failure = None if self._late else self._outcome.failure(code, self._told)
         if failure:
+            if self._outcome.is_unexplained:
+                said = b"\n".join([*self._dropped, *(line for _, _, line in self._held)])
+                for banner in _mpi.explanations(said):
+                    self._console.say(banner)
             raise failure
         self._release(everything=True)
         if self._late:

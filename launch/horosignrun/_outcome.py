@@ -94,6 +94,11 @@ class Outcome:
         return len(self.ranks) - len(self.failed)
 
     @property
+    def is_unexplained(self) -> bool:
+        """Whether ranks just exited, as they do when MPI itself cannot start."""
+        return all(not rank.error and (rank.code or 0) > 0 for rank in self.failed.values())
+
+    @property
     def doomed(self) -> bool:
         if self._min_ranks is None:
             return bool(self.failed)

@@ -22,6 +22,7 @@ _STAYS_HERE = re.compile(
 # Left by a job that this one is started from. mpirun would take itself for part of that job.
 _OUTER_JOB = re.compile(
     r"OMPI_(COMM_WORLD|UNIVERSE|WORLD)_\w+|PMIX_(?!MCA_)\w+|PMI_\w+|PRTE_LAUNCHED|HOROSIGNRUN_\w+"
+    r"|OMPI_MCA_(orte_\w+|ess\w*|pmix|mpi_show_mca_params\w*)"
 )
 
 
@@ -86,7 +87,9 @@ def make(options: argparse.Namespace) -> Plan:
         settings["NCCL_SOCKET_IFNAME"] = ",".join(options.interfaces)
     if options.tcp:
         settings["NCCL_IB_DISABLE"] = "1"
-    environment = {n: value for n, value in os.environ.items() if not _OUTER_JOB.fullmatch(n)}
+    environment = dict(os.environ)
+    if any(name in environment for name in ("PMIX_RANK", "PMI_RANK")):
+        environment = {n: value for n, value in environment.items() if not _OUTER_JOB.fullmatch(n)}
     command, overflow = _wire.encode_command(options.command)
     environment |= {**settings, **overflow, _wire.SETTINGS: "", RESTART_COUNT: "0"}
     environment.setdefault("PYTHONUNBUFFERED", "1")

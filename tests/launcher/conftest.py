@@ -7,6 +7,14 @@ import jobs
 import namespaces
 
 
+@pytest.fixture(autouse=True)
+def brisk_open_mpi(monkeypatch):
+    """Spare each job the search for fast networks, and the second that precedes SIGKILL."""
+    monkeypatch.setenv("OMPI_MCA_pml", "ob1")
+    monkeypatch.setenv("OMPI_MCA_btl", "self,vader,tcp")
+    monkeypatch.setenv("PRTE_MCA_odls_base_sigkill_timeout", "0")
+
+
 @pytest.fixture(params=["default", "mpich"])
 def python(request):
     """A Python for each MPI. The launcher uses the mpirun beside it."""

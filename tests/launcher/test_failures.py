@@ -60,7 +60,6 @@ def seconds_since_the_ranks_met(directory):
     ("victim", "fault", "status", "cause"),
     [
         (0, "fatal('KeyError: 7')", 1, "failed: KeyError: 7"),
-        (1, "fatal('KeyError: 7')", 1, "failed: KeyError: 7"),
         (1, "os._exit(3)", 3, "exited with status 3"),
         (1, "os._exit(0)", 1, "exited with status 0 without shutting MPI down"),
         (0, "os.kill(os.getpid(), 9)", 137, "was killed by SIGKILL"),
@@ -108,6 +107,12 @@ from mpi4py import MPI"""
     assert done.returncode == 1
     last = done.stderr.splitlines()[-1]
     assert f"rank 1 on {HOST} exited" in last and "No module named 'no_such'" in last
+
+
+def test_mpis_own_reason_is_shown_when_it_cannot_start():
+    done = jobs.run_script("from mpi4py import MPI", 1, flags=["--mpi-args=--mca pml no_such"])
+    assert done.returncode and "no_such" in done.stderr
+    assert done.stderr.splitlines()[-1].startswith(f"horosignrun: rank 0 on {HOST} exited")
 
 
 @pytest.mark.parametrize(

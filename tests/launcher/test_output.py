@@ -13,6 +13,7 @@ import termios
 import pytest
 
 import jobs
+from horosignrun import _system
 
 AWKWARD = ["a b", "", ":", "--mca", "x", "y", '"q"', "'", "$HOME", "`id`;*", "\\", "é\n%20", "--"]
 
@@ -52,6 +53,26 @@ def test_the_users_thread_count_is_kept_and_a_flag_beats_its_variable():
     command = ["sh", "-c", "echo $OMP_NUM_THREADS $HOROSIGN_LOG_LEVEL"]
     done = jobs.run(["horosignrun", "-np", 1, "--log-level", "info", *command], env=env)
     assert done.stdout == "[0] 7 INFO\n"
+
+
+def test_a_lone_rank_gets_every_core_that_it_may_use(monkeypatch):
+    command = ["horosignrun", "-np", 1, "printenv", "OMP_NUM_THREADS"]
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert jobs.run(command).stdout == f"[0] {_system.threads_per_rank(1)}\n"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "quota", "threads"),
+    [(1, b"max 100000", 8), (3, b"max 100000", 2), (9, b"max 100000", 1), (2, b"400000 100000", 2)],
+)
+def test_ranks_share_the_physical_cores_within_the_quota(monkeypatch, ranks, quota, threads):
+    def read(path):  # 8 cores of two hyper-threads
+        cpu = re.search(r"cpu(\d+)/topology", path)
+        return b"%d" % (int(cpu[1]) % 8) if cpu else quota
+
+    monkeypatch.setattr(_system, "_read", read)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
+    assert _system.threads_per_rank(ranks) == threads
 
 
 def test_a_flood_of_output_arrives_in_whole_lines_and_in_order(python, tmp_path):
