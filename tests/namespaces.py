@@ -84,6 +84,16 @@ class Host:
                     found.append(pid)
         return found
 
+    def crash(self) -> None:
+        """Kill every process on this host."""
+        for _ in range(500):
+            if not (pids := self.processes()):
+                return
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            time.sleep(0.01)
+
 
 class Cluster(Sequence[Host]):
     """The hosts, which are named host0, host1 and so on."""
@@ -113,7 +123,7 @@ class Cluster(Sequence[Host]):
             raise OSError(holder.stderr.read().decode().strip())
         host = Host(name, address, holder.pid)
         self._cleanup.callback(holder.kill)
-        self._cleanup.callback(_empty, host)
+        self._cleanup.callback(host.crash)
         return host
 
     def _build(self, count: int, rate: str | None) -> None:
@@ -212,16 +222,6 @@ class Cluster(Sequence[Host]):
             launcher += ["-p", self.ssh_port, "-i", self.ssh_key]
         assignments = [f"{name}={value}" for name, value in variables.items()]
         return self[0].command(["env", *assignments, *launcher, *flags, *command])
-
-
-def _empty(host: Host) -> None:
-    for _ in range(500):
-        if not (pids := host.processes()):
-            return
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        time.sleep(0.01)
 
 
 def sshd_unavailable() -> str | None:

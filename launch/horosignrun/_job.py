@@ -233,10 +233,13 @@ class _Attempt:
         return [rank.number for rank in self._outcome.finished]
 
     def _conclude(self, code: int) -> None:
+        said = b"\n".join([*self._dropped, *(line for _, _, line in self._held)])
+        if code and (host := _mpi.lost_host(said)):
+            self._release(everything=True)
+            raise JobFailed(f"MPI lost {host}: the host or its network is down, or MPI died there")
         failure = None if self._late else self._outcome.failure(code, self._told)
         if failure:
             if self._outcome.is_unexplained:
-                said = b"\n".join([*self._dropped, *(line for _, _, line in self._held)])
                 for banner in _mpi.explanations(said):
                     self._console.say(banner)
             raise failure

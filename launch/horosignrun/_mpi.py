@@ -105,6 +105,12 @@ def explanations(said: bytes) -> list[bytes]:
     return [banner for banner in dict.fromkeys(banners) if not _OBITUARY.search(banner)]
 
 
+def lost_host(said: bytes) -> str | None:
+    """The host whose daemon Open MPI says that it has lost, which ends any job."""
+    match = re.search(rb"Remote (?:daemon: .* on node|host:) +(\S+)", said)
+    return os.fsdecode(match[1]) if match else None
+
+
 def _output(command: list[str]) -> str:
     try:
         return subprocess.run(

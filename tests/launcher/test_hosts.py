@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 import time
 
@@ -55,6 +56,22 @@ os.kill(os.getpid(), signal.SIGSTOP)"""
     while [host.processes() for host in hosts] != before:
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def test_a_host_that_dies_is_named(hosts):
+    source = "from mpi4py import MPI; import time; print('met'); time.sleep(100)"
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    command = hosts.horosignrun([sys.executable, "-c", source])
+    with subprocess.Popen(command, **pipes, text=True) as job:
+        try:
+            assert "met" in job.stdout.readline()
+            hosts[1].crash()
+            _, err = job.communicate(timeout=10)
+        finally:
+            job.kill()
+    assert (
+        job.returncode and "host1" in err.splitlines()[-1] and "host0" not in err.splitlines()[-1]
+    )
 
 
 def test_an_unreachable_host_is_named_and_nothing_starts(hosts, tmp_path):
