@@ -1,0 +1,5 @@
+.PHONY: bench-kernels
+
+# Each kernel beside a plain copy. On a GPU: make bench-kernels ARGS="--device cuda"
+bench-kernels: build
+	python benchmarks/kernels.py $(ARGS)

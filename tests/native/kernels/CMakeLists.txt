@@ -1,0 +1,34 @@
+# A program that runs kernels on request, for tests/test_kernels.py.
+cmake_minimum_required(VERSION 3.20)
+project(kernel_server LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 17)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+set(kernels ${CMAKE_CURRENT_SOURCE_DIR}/../../../csrc/kernels)
+add_subdirectory(${kernels} kernels)
+
+add_executable(serve serve.cpp cpu.cpp)
+target_link_libraries(serve PRIVATE horosign_kernels)
+if(CMAKE_CROSSCOMPILING)
+  target_link_options(serve PRIVATE -static)
+  return()
+endif()
+
+# The CUDA bodies on the host. UBSan's alignment check stands in for a GPU's misaligned access fault.
+set(sanitizers -fsanitize=address,alignment,shift,signed-integer-overflow -fno-sanitize-recover=all)
+add_executable(serve_grid serve.cpp grid.cpp)
+target_compile_options(serve_grid PRIVATE -Og -ffp-contract=off ${sanitizers})
+target_link_options(serve_grid PRIVATE ${sanitizers})
+target_link_libraries(serve_grid PRIVATE horosign_kernels)
+
+add_subdirectory(${kernels}/cuda cuda)
+if(TARGET horosign_cuda)
+  # The real build, keeping its PTX and what ptxas says, for tests/test_cuda_build.py.
+  target_compile_options(horosign_cuda PRIVATE
+                         "$<$<COMPILE_LANGUAGE:CUDA>:--ptxas-options=-v;--keep>")
+  file(WRITE ${CMAKE_BINARY_DIR}/keep_log.sh "\"$@\" 2>ptxas.log || { cat ptxas.log; exit 1; }\n")
+  set_target_properties(horosign_cuda PROPERTIES
+                        CUDA_COMPILER_LAUNCHER "sh;${CMAKE_BINARY_DIR}/keep_log.sh")
+  add_executable(serve_cuda serve.cpp cuda.cpp)
+  target_link_libraries(serve_cuda PRIVATE horosign_cuda)
+endif()
