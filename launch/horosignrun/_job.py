@@ -234,7 +234,9 @@ class _Attempt:
 
     def _conclude(self, code: int) -> None:
         said = b"\n".join([*self._dropped, *(line for _, _, line in self._held)])
-        if code and (host := _mpi.lost_host(said)):
+        # Not judged by mpirun's status, which is 0 when Open MPI 5 loses a host.
+        is_cut_off = not (self._outcome.succeeded(code) or self._terminated)
+        if is_cut_off and (host := _mpi.lost_host(said)):
             self._release(everything=True)
             raise JobFailed(f"MPI lost {host}: the host or its network is down, or MPI died there")
         failure = None if self._late else self._outcome.failure(code, self._told)

@@ -17,6 +17,10 @@ _OBITUARY = re.compile(
     rb"MPI_ABORT was invoked|non-zero (status|exit)|exited on signal|exiting improperly"
     rb"|noticed that"
 )
+_LOST_HOST = re.compile(
+    rb"(?:Remote daemon: .* on node|Remote host:|Connection to) +(\S+)(?:$| closed by remote)",
+    re.MULTILINE,
+)
 
 
 @dataclass(frozen=True)
@@ -106,8 +110,8 @@ def explanations(said: bytes) -> list[bytes]:
 
 
 def lost_host(said: bytes) -> str | None:
-    """The host whose daemon Open MPI says that it has lost, which ends any job."""
-    match = re.search(rb"Remote (?:daemon: .* on node|host:) +(\S+)", said)
+    """The host that Open MPI or ssh says it has lost, which ends any job."""
+    match = _LOST_HOST.search(said)
     return os.fsdecode(match[1]) if match else None
 
 

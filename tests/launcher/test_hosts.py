@@ -58,10 +58,10 @@ os.kill(os.getpid(), signal.SIGSTOP)"""
         time.sleep(0.05)
 
 
-def test_a_host_that_dies_is_named(hosts):
+def test_a_host_that_dies_is_named(hosts, python):
     source = "from mpi4py import MPI; import time; print('met'); time.sleep(100)"
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    command = hosts.horosignrun([sys.executable, "-c", source])
+    command = hosts.horosignrun([python, "-c", source], python=python)
     with subprocess.Popen(command, **pipes, text=True) as job:
         try:
             assert "met" in job.stdout.readline()
