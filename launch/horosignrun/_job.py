@@ -253,6 +253,9 @@ class _Attempt:
                 "(--network-interface chooses how), or raise --start-timeout"
             )
         if not self._outcome.succeeded(code):
+            if any(rank.started for rank in self._outcome.ranks):
+                # MPICH does not say which host it has lost.
+                _ssh.check_hosts(self._plan.ssh_hosts, self._plan.ssh, ["/"], _PATIENCE_SECONDS)
             silent = dict.fromkeys(rank.host for rank in self._outcome.ranks if rank.code is None)
             where = f", with no word from the ranks on {', '.join(silent)}" if silent else ""
             status = 128 - code if code < 0 else code or 1
