@@ -15,3 +15,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   target_sources(horosign_kernels PRIVATE cpu/neon.cpp)
   target_compile_definitions(horosign_kernels PRIVATE HOROSIGN_NEON)
 endif()
+
+# The CUDA kernels are of use only as a Python module. Their tests add the folder themselves.
+if(COMMAND pybind11_add_module)
+  add_subdirectory(cuda)
+endif()

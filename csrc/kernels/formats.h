@@ -88,7 +88,8 @@ struct ScalarLanes : SoftHalf<ScalarLanes> {
 
 // A format names what memory holds (`Stored`; lanes of it are `Raw`) and what arithmetic uses
 // (`Number`; lanes of it are `Value`), and converts between the two, to nearest and ties to even.
-// Floats also give their bits as an integer (`Pattern`) and the pattern of infinity.
+// round() is widen(narrow()). Floats also give their bits as an integer (`Pattern`), and two
+// patterns.
 template <class L, class T>
 struct Plain {
   using Lanes = L;
@@ -99,18 +100,19 @@ struct Plain {
 
   static HOROSIGN_INLINE Value widen(Raw raw) { return raw; }
   static HOROSIGN_INLINE Raw narrow(Value value) { return value; }
+  static HOROSIGN_INLINE Value round(Value value) { return value; }
 };
 
 template <class L>
 struct Float32 : Plain<L, float> {
   using Pattern = uint32_t;
-  static constexpr Pattern kInfinity = 0x7f800000u;
+  static constexpr Pattern kOne = 0x3f800000u, kInfinity = 0x7f800000u;
 };
 
 template <class L>
 struct Float64 : Plain<L, double> {
   using Pattern = uint64_t;
-  static constexpr Pattern kInfinity = 0x7ff0000000000000u;
+  static constexpr Pattern kOne = 0x3ff0000000000000u, kInfinity = 0x7ff0000000000000u;
 };
 
 template <class L>
@@ -127,24 +129,32 @@ template <class L>
 struct Float16 : ShortFloat<L> {
   using typename ShortFloat<L>::Raw;
   using typename ShortFloat<L>::Value;
-  static constexpr uint16_t kInfinity = 0x7c00;
+  static constexpr uint16_t kOne = 0x3c00, kInfinity = 0x7c00;
 
   static HOROSIGN_INLINE Value widen(Raw raw) { return L::from_half(raw); }
   static HOROSIGN_INLINE Raw narrow(Value value) { return L::to_half(value); }
+  static HOROSIGN_INLINE Value round(Value value) { return widen(narrow(value)); }
 };
 
 template <class L>
 struct BFloat16 : ShortFloat<L> {
   using typename ShortFloat<L>::Raw;
   using typename ShortFloat<L>::Value;
-  static constexpr uint16_t kInfinity = 0x7f80;
+  static constexpr uint16_t kOne = 0x3f80, kInfinity = 0x7f80;
 
   static HOROSIGN_INLINE Value widen(Raw raw) { return bit_cast<Value>(L::extend(raw) << 16); }
-  static HOROSIGN_INLINE Raw narrow(Value value) {
-    using U = typename L::template Of<uint32_t>;
+  static HOROSIGN_INLINE Raw narrow(Value value) { return L::truncate(nearest(value) >> 16); }
+  static HOROSIGN_INLINE Value round(Value value) {
+    return bit_cast<Value>(nearest(value) & 0xffff0000u);
+  }
+
+ private:
+  using U = typename L::template Of<uint32_t>;
+
+  // The result is the upper half of each lane. A NaN becomes all ones, which is a NaN too.
+  static HOROSIGN_INLINE U nearest(Value value) {
     const U bits = bit_cast<U>(value);
-    const U rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
-    return L::truncate(value == value ? rounded : splat<U>(0x7fc0u));
+    return value != value ? ~U{} : bits + 0x7fffu + (bits >> 16 & 1u);
   }
 };
 

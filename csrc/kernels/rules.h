@@ -89,8 +89,9 @@ HOROSIGN_INLINE void seal(W& negative, W& nonzero, W used, bool zeros_vote_negat
 // The value that a step starts from: the master, unless the weight was changed behind its back.
 template <class F>
 HOROSIGN_INLINE typename F::Value reconcile(typename F::Raw weight, typename F::Value master) {
-  using L = typename F::Lanes;
-  return L::extend(F::narrow(master)) == L::extend(weight) ? master : F::widen(weight);
+  using U = typename F::Lanes::template Of<uint32_t>;
+  const typename F::Value wide = F::widen(weight);
+  return bit_cast<U>(F::round(master)) == bit_cast<U>(wide) ? master : wide;
 }
 
 template <class V, class T>
@@ -117,7 +118,7 @@ class Reducer {
     if constexpr (kInteger) {
       return L::map(raw, Scale{prescale_, 1});
     } else {
-      return F::widen(F::narrow(F::widen(raw) * prescale_));
+      return F::round(F::widen(raw) * prescale_);
     }
   }
 
@@ -140,7 +141,7 @@ class Reducer {
       if (postscale_ == 1) return L::map(total, Divide{divisor_});
       return L::map(total, Scale{postscale_, divisor_});
     } else {
-      const V scaled = F::widen(F::narrow(total)) * postscale_;
+      const V scaled = F::round(total) * postscale_;
       return F::narrow(divisor_ == 1 ? scaled : scaled / T(divisor_));
     }
   }

@@ -82,13 +82,13 @@ HOROSIGN_INLINE void store(T* to, V lanes, int count) {
   }
 }
 
-// A mask that is set in lane i where bit i is, for lanes as wide as `T`.
+// Lanes of the unsigned `T`, all ones in lane i where bit i is set and else zero.
 template <class L, class T>
 HOROSIGN_INLINE auto lane_mask(Word bits) {
-  using U = typename L::template Of<std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
+  using U = typename L::template Of<T>;
   U place{};
-  for (int i = 0; i < kLanes<U>; ++i) place[i] = 1u << i;
-  return (place & static_cast<uint32_t>(bits)) == place;
+  for (int i = 0; i < kLanes<U>; ++i) place[i] = static_cast<T>(1u << i);
+  return bit_cast<U>((place & static_cast<T>(bits)) == place);
 }
 
 }  // namespace horosign::cpu

@@ -102,19 +102,19 @@ bool cast_tensor(const Slot& slot, Bits ballot) {
   return L::top_bits(nonfinite) == 0;
 }
 
-// One word of a verdict or a ballot, as numbers.
-template <class F>
+// One word of a verdict or a ballot.
 struct Signs {
-  using T = typename F::Number;
-  using V = typename F::Value;
-
   HOROSIGN_INLINE Signs(Bits bits, int64_t word)
       : negative(bits.negative[word]), nonzero(bits.nonzero ? bits.nonzero[word] : ~Word{0}) {}
 
-  HOROSIGN_INLINE V from(int bit) const {
+  // A vector of the patterns of -1, +0 and +1 in the format `F`.
+  template <class F>
+  HOROSIGN_INLINE auto from(int bit) const {
     using L = typename F::Lanes;
-    const V sign = lane_mask<L, T>(negative >> bit) ? splat<V>(T{-1}) : splat<V>(T{1});
-    return lane_mask<L, T>(nonzero >> bit) ? sign : V{};
+    using Pattern = typename F::Pattern;
+    constexpr Pattern kMinus = Pattern{1} << (8 * sizeof(Pattern) - 1);
+    const auto signs = (lane_mask<L, Pattern>(negative >> bit) & kMinus) | F::kOne;
+    return signs & lane_mask<L, Pattern>(nonzero >> bit);
   }
 
   Word negative, nonzero;
@@ -124,6 +124,7 @@ template <class F, Rule kRule>
 void commit_tensor(const Slot& slot, Bits verdict) {
   using Raw = typename F::Raw;
   using V = typename F::Value;
+  using Wide = std::conditional_t<kHasMaster<F>, Float32<typename F::Lanes>, F>;
   const Inputs<F, kRule> inputs(slot);
   auto* const weight = static_cast<typename F::Stored*>(slot.weight);
   float* const master = kHasMaster<F> ? slot.master : nullptr;
@@ -144,7 +145,7 @@ void commit_tensor(const Slot& slot, Bits verdict) {
     if (!weight) return;
     prefetch_after(weight, word);
     if (master) prefetch_after(master, word);
-    const Signs<F> signs(verdict, slot.first_word + word);
+    const Signs signs(verdict, slot.first_word + word);
     each_vector<V>(in_word, [&](int bit, int count) HOROSIGN_INLINE_LAMBDA {
       const int64_t i = first + bit;
       const Raw raw = load<Raw>(weight + i, count);
@@ -152,7 +153,7 @@ void commit_tensor(const Slot& slot, Bits verdict) {
       if constexpr (kHasMaster<F>) {
         if (master) value = reconcile<F>(raw, load<V>(master + i, count));
       }
-      value = step(value, signs.from(bit), inputs.factors);
+      value = step(value, bit_cast<V>(signs.from<Wide>(bit)), inputs.factors);
       if constexpr (kHasMaster<F>) {
         if (master) store(master + i, value, count);
       }
@@ -163,12 +164,13 @@ void commit_tensor(const Slot& slot, Bits verdict) {
 
 template <class F>
 void unpack_tensor(const Slot& slot, Bits bits) {
+  using Patterns = typename F::Lanes::template Of<typename F::Pattern>;
   auto* const output = static_cast<typename F::Stored*>(slot.weight);
   each_word(slot.numel, [&](int64_t word, auto in_word) HOROSIGN_INLINE_LAMBDA {
     prefetch_after(output, word);
-    const Signs<F> signs(bits, slot.first_word + word);
-    each_vector<typename F::Value>(in_word, [&](int bit, int count) HOROSIGN_INLINE_LAMBDA {
-      store(output + word * kWordBits + bit, F::narrow(signs.from(bit)), count);
+    const Signs signs(bits, slot.first_word + word);
+    each_vector<Patterns>(in_word, [&](int bit, int count) HOROSIGN_INLINE_LAMBDA {
+      store(output + word * kWordBits + bit, signs.from<F>(bit), count);
     });
   });
 }

@@ -60,7 +60,7 @@ class VectorKernels final : public Kernels {
       each_vector<V>(in_word, [&](int bit, int count) {
         V against{};  // A set mask is -1.
         for (int v = 0; v < voters; ++v) {
-          against += lane_mask<L, int32_t>(ballots[v].negative[word] >> bit);
+          against += bit_cast<V>(lane_mask<L, uint32_t>(ballots[v].negative[word] >> bit));
         }
         store(sums + word * kWordBits + bit, voters + 2 * against, count);
       });
