@@ -41,7 +41,7 @@ struct Bits {
 
 // What a ballot is the sign of. The arithmetic is fp32 (fp64 for fp64 tensors), as is the state:
 // one IEEE operation at a time, in the order written, with each scalar such as 1 - beta1 computed
-// in double and rounded once. A denormal becomes +0 when it is stored as state, and only then.
+// in double and rounded once. A denormal or -0 becomes +0 when stored as state, and only then.
 enum class Rule : uint8_t {
   // g. No state.
   Sign,
@@ -61,7 +61,7 @@ struct Slot {
   float* master;         // The fp32 copy of a 16-bit weight. Null: the weight stands alone.
   void* state[3];
   int64_t numel;
-  int64_t first_word;     // Where its bits start in the planes. Ascending over a table; gaps allowed.
+  int64_t first_word;  // Where its bits start in the planes. Ascending over a table; gaps allowed.
   int64_t zero_negative;  // In a one-bit ballot: 1 if this tensor's zeros vote -1, 0 if +1.
   double beta1, beta2, eps, bias1, bias2;
   double lr, decay;  // w = w*decay - lr*verdict
@@ -92,8 +92,9 @@ struct Tally {
   Bits verdict;
   // With `carries`, ballots and verdict are one-bit and the tally is s = k + sum(ballots), verdict
   // -1 if s < 0 and else +1, k = s - voters*verdict. As k stays even, it is stored as
-  // u = k/2 + voters/2 (rounded down), which lies in [0, voters): add the votes for +1 to u, and the
-  // verdict is +1 when that wraps around. Bit p of u is in word p*words + w. The two never overlap.
+  // u = k/2 + voters/2 (rounded down), which lies in [0, voters): add the votes for +1 to u, and
+  // the verdict is +1 when that wraps around. Bit p of u is in word p*words + w. The two never
+  // overlap.
   bool carries = false;
   const Word* carry = nullptr;
   Word* next_carry = nullptr;
@@ -104,8 +105,8 @@ enum class ReduceOp : uint8_t { Sum, Min, Max, Product };
 // output = (op over sources, in their order, of source*prescale) * postscale / divisor.
 // Each prescaled source, the reduction and the result are rounded to the dtype; 16-bit floats
 // accumulate in fp32. Integers wrap when reduced, and scale in fp64, truncating toward zero and
-// saturating; with a postscale of 1 they divide exactly. fp64 scales in fp64, other floats in fp32 by
-// the factor rounded to fp32 (to fp16, for fp16 on a GPU). A factor of 1 is skipped. NaN passes
+// saturating; with a postscale of 1 they divide exactly. fp64 scales in fp64, other floats in fp32
+// by the factor rounded to fp32 (to fp16, for fp16 on a GPU). A factor of 1 is skipped. NaN passes
 // through Min and Max.
 struct Reduction {
   const void* const* sources;  // The list is in host memory.
