@@ -1,3 +1,3 @@
-pybind11_add_module(_core NO_EXTRAS module.cpp kernels.cpp)
-target_link_libraries(_core PRIVATE horosign_kernels)
+pybind11_add_module(_core NO_EXTRAS module.cpp kernels.cpp engine.cpp)
+target_link_libraries(_core PRIVATE horosign_engine)
 install(TARGETS _core DESTINATION horosign)

@@ -1,3 +1,6 @@
 #include "bindings/bindings.h"
 
-PYBIND11_MODULE(_core, module) { horosign::bind_kernels(module); }
+PYBIND11_MODULE(_core, module) {
+  horosign::bind_kernels(module);
+  horosign::bind_engine(module);
+}

@@ -1,0 +1,45 @@
+#include "engine/decisions.h"
+
+namespace horosign {
+
+void Decisions::answer(int rank, Outcome outcome) {
+  answers_[rank].outcomes.push_back(std::move(outcome));
+}
+
+void Decisions::refuse(int rank, const Request& request, std::string error) {
+  Outcome outcome;
+  outcome.id = request.id;
+  outcome.failure = Failure::Other;
+  outcome.error = std::move(error);
+  answer(rank, std::move(outcome));
+}
+
+void Decisions::launch(std::map<int, Outcome> outcomes, bool on_gpu, size_t bytes) {
+  RankSet ranks;
+  for (const auto& [rank, outcome] : outcomes) ranks.add(rank);
+  const bool small = bytes <= kMaxFusedPieceBytes && fusion_bytes_ > 0;
+  const bool fuses = small && ranks.bits == open_ranks_.bits && on_gpu == open_on_gpu_ &&
+                     open_bytes_ + bytes <= fusion_bytes_;
+  if (!fuses) {
+    ++number_;
+    open_ranks_ = small ? ranks : RankSet();
+    open_on_gpu_ = on_gpu;
+    open_bytes_ = 0;
+  }
+  open_bytes_ += bytes;
+  for (auto& [rank, outcome] : outcomes) {
+    std::vector<Launch>& launches = launches_[rank].launches;
+    if (!fuses) launches.push_back({number_, ranks, {}});
+    launches.back().outcomes.push_back(std::move(outcome));
+  }
+}
+
+std::map<int, Decide> Decisions::take() {
+  for (auto& [rank, answers] : answers_) launches_[rank].launches.push_back(std::move(answers));
+  answers_.clear();
+  open_ranks_ = {};
+  if (!launches_.empty()) last_decided_ = Clock::now();
+  return std::exchange(launches_, {});
+}
+
+}  // namespace horosign

@@ -1,0 +1,254 @@
+#include "engine/member.h"
+
+#include <algorithm>
+
+#include "engine/words.h"
+
+namespace horosign {
+namespace {
+
+constexpr int kSequencerRank = 0;
+
+}  // namespace
+
+Member::Member(const Settings& settings, Transport& transport, const Kernels& kernels,
+               NcclFinder find_nccl)
+    : settings_(settings),
+      mailbox_(transport, settings.rank, settings.size()),
+      runner_(transport, kernels, settings, std::move(find_nccl)),
+      watchdog_(settings) {
+  if (settings.rank == kSequencerRank) sequencer_.emplace(settings);
+}
+
+Member::Pace Member::cycle(Orders orders, std::vector<OperationPtr>& ended) {
+  for (const OperationPtr& operation : orders.operations) open_[operation->request.id] = operation;
+  Pace pace = Pace::Idle;
+  try {
+    if (fault_ || closed_) {
+      // MPI may be finalized by now, so it is left alone.
+    } else if (work(orders)) {
+      pace = Pace::Moved;
+    } else if (!flushed_ || !runner_.idle()) {
+      pace = Pace::Transferring;
+    } else if (stage_ == Stage::Closed) {
+      mailbox_.close();
+      closed_ = true;
+    } else if (!open_.empty() || stage_ != Stage::Open) {
+      pace = Pace::Waiting;
+    } else if (sequencer_ && sequencer_->serves_others()) {
+      pace = Pace::Serving;
+    }
+  } catch (const Fatal& fatal) {
+    fail(fatal.failure, fatal.what());
+  } catch (const LinkError& error) {
+    fail(Failure::RankLost,
+         (error.peer == kAnyPeer ? "a rank" : rank_on_host(settings_, error.peer)) +
+             " is lost: " + error.what());
+  } catch (const std::exception& error) {
+    fail(Failure::Other,
+         "the engine of " + rank_on_host(settings_, settings_.rank) + " failed: " + error.what());
+  }
+  while (fault_ && !open_.empty()) {
+    const OperationPtr operation = open_.begin()->second;
+    operation->outcome.failure = fault_->failure;
+    operation->outcome.error = fault_->error;
+    ended_.push_back(operation);
+    open_.erase(open_.begin());
+  }
+  ended.swap(ended_);
+  return pace;
+}
+
+bool Member::work(Orders& orders) {
+  blocked_seconds_ = orders.blocked_seconds;
+  bool moved = !orders.operations.empty();
+  for (OperationPtr& operation : orders.operations) runner_.prepare(std::move(operation));
+  if (!runner_.prepared.empty()) {
+    Submit submit;
+    for (const OperationPtr& operation : std::exchange(runner_.prepared, {})) {
+      submit.requests.push_back(operation->request);
+    }
+    send(kSequencerRank, std::move(submit));
+  }
+  take_leave(orders.leave);
+
+  moved = read_mail() || moved;
+  if (sequencer_ && moved) {
+    for (auto& [rank, decide] : sequencer_->take_decisions()) send(rank, std::move(decide));
+    if (stage_ == Stage::Left && sequencer_->all_left()) {
+      for (int rank = 0; rank < settings_.size(); ++rank) send(rank, Farewell{Stage::Closing});
+      stage_ = Stage::Closing;
+    }
+  }
+  moved = runner_.advance() || moved;
+  for (OperationPtr& operation : std::exchange(runner_.finished, {})) end(std::move(operation));
+
+  if (tracing_ && stage_ < Stage::Drained) {
+    spans_.insert(spans_.end(), orders.spans.begin(), orders.spans.end());
+    if (!spans_.empty() && sequencer_) {
+      Trace own{std::exchange(spans_, {})};
+      on(settings_.rank, own);
+    }
+    if (!spans_.empty()) send(kSequencerRank, Trace{std::exchange(spans_, {})});
+  }
+  if (watchdog_.tick(Clock::now())) keep_watch();
+  flushed_ = mailbox_.flushed();
+  return moved;
+}
+
+bool Member::read_mail() {
+  bool moved = false;
+  while (stage_ != Stage::Closed) {
+    const std::optional<Mailbox::Letter> letter = mailbox_.receive();
+    if (!letter) break;
+    watchdog_.heard(letter->from);
+    Control message = decode(letter->text);
+    std::visit([&](auto& content) { on(letter->from, content); }, message);
+    // Pings are no reason to hurry.
+    moved =
+        moved || !(std::holds_alternative<Ping>(message) || std::holds_alternative<Pong>(message));
+  }
+  return moved;
+}
+
+void Member::on(int from, Submit& message) {
+  for (Request& request : message.requests) sequencer_.value().submit(from, std::move(request));
+}
+
+OperationPtr Member::match(uint64_t id) {
+  const OperationPtr& operation = open_.at(id);
+  operation->matched_at = Clock::now();
+  operation->matched = true;
+  return operation;
+}
+
+void Member::on(int, Decide& message) {
+  for (Launch& launch : message.launches) {
+    std::vector<OperationPtr> operations, ballots;
+    for (Outcome& outcome : launch.outcomes) {
+      Operation& operation = *operations.emplace_back(match(outcome.id));
+      if (outcome.ballot_id) operation.vote = ballots.emplace_back(match(outcome.ballot_id))->vote;
+      operation.outcome = std::move(outcome);
+    }
+    if (launch.number == 0) {
+      for (OperationPtr& operation : operations) end(std::move(operation));
+    } else {
+      runner_.launch(launch.number, std::move(launch.ranks), std::move(operations),
+                     std::move(ballots));
+    }
+  }
+}
+
+void Member::on(int from, Ping&) { send(from, Pong{blocked_seconds_}); }
+
+void Member::on(int from, Pong& message) { watchdog_.answered(from, message); }
+
+void Member::on(int, Abort& message) {
+  fault_ = message;
+  throw Fatal(message.failure, message.error);
+}
+
+void Member::on(int from, Trace& message) {
+  if (timeline_ && !timeline_->add(from, message.spans)) {
+    warn(settings_, "the timeline's file takes no more, so it ends here; is its disk full?");
+    timeline_.reset();
+  }
+}
+
+void Member::on(int from, Farewell& message) {
+  if (message.stage == Stage::Left) {
+    sequencer_.value().leave(from);
+  } else if (message.stage != Stage::Drained) {
+    stage_ = std::max(stage_, message.stage);
+    stage_since_ = Clock::now();
+  } else if (drained_.insert(from); static_cast<int>(drained_.size()) == settings_.size()) {
+    for (int rank = 0; rank < settings_.size(); ++rank) send(rank, Farewell{Stage::Closed});
+  }
+}
+
+void Member::end(OperationPtr operation) {
+  open_.erase(operation->request.id);
+  operation->packed.reset();
+  if (tracing_) {
+    const std::string name = label(operation->request);
+    const int64_t submitted = microseconds(operation->submitted_at);
+    const int64_t matched = microseconds(operation->matched_at);
+    if (operation->request.kind != Kind::Verdict) {
+      spans_.push_back({name, "wait", submitted, matched - submitted});
+    }
+    if (operation->request.kind != Kind::Barrier) {
+      spans_.push_back({name, "exchange", matched, microseconds(Clock::now()) - matched});
+    }
+  }
+  ended_.push_back(std::move(operation));
+}
+
+void Member::take_leave(bool ordered) {
+  if (stage_ == Stage::Open && ordered && !runner_.preparing()) {
+    stage_ = Stage::Left;
+  } else if (stage_ == Stage::Closing && runner_.idle() && !watchdog_.expects_answers()) {
+    stage_ = Stage::Drained;
+  } else {
+    return;
+  }
+  stage_since_ = Clock::now();
+  send(kSequencerRank, Farewell{stage_});
+}
+
+void Member::keep_watch() {
+  std::set<int> awaited;
+  if (stage_ < Stage::Closing) {
+    const bool leaving = stage_ == Stage::Left && watchdog_.is_old(stage_since_);
+    const bool unmatched = std::any_of(open_.begin(), open_.end(), [&](const auto& entry) {
+      const Operation& operation = *entry.second;
+      return !operation.matched && !operation.request.quiet &&
+             watchdog_.is_old(operation.submitted_at);
+    });
+    if (leaving || unmatched || blocked_seconds_ > watchdog_.tick_seconds())
+      awaited.insert(kSequencerRank);
+    runner_.list_peers(watchdog_.old_before(), awaited);
+    if (sequencer_) {
+      const std::vector<Wait> waits = sequencer_->waits();
+      watchdog_.review(waits);
+      for (const Wait& wait : waits) {
+        if (watchdog_.is_old(wait.since)) awaited.insert(wait.missing.begin(), wait.missing.end());
+      }
+      for (int rank = 0; leaving && rank < settings_.size(); ++rank) awaited.insert(rank);
+    }
+  } else if (seconds_since(stage_since_) > settings_.timeout_seconds) {
+    throw Fatal(Failure::RankLost, "a rank stopped answering while the job was shutting down");
+  }
+  for (const int rank : watchdog_.watch(awaited)) send(rank, Ping{});
+}
+
+void Member::fail(Failure failure, const std::string& error) {
+  const bool told_by_another = fault_.has_value();
+  fault_ = Abort{failure, error};
+  for (int rank = 0; !told_by_another && rank < settings_.size(); ++rank) {
+    try {
+      if (rank != settings_.rank) send(rank, *fault_);
+    } catch (const std::exception&) {
+      // That rank is out of reach, and finds out by its own timeout if it lives.
+    }
+  }
+  runner_.abort();
+}
+
+void Member::trace(const std::optional<std::string>& path) {
+  timeline_.reset();
+  if (path && sequencer_) timeline_.emplace(*path, settings_);
+  tracing_ = path.has_value();
+}
+
+int64_t Member::microseconds(Clock::time_point time) const {
+  return std::chrono::duration_cast<std::chrono::microseconds>(time - started_).count();
+}
+
+Stats Member::stats() const {
+  Stats stats = runner_.stats();
+  stats.control_bytes_sent = mailbox_.traffic.bytes_sent;
+  stats.control_messages_sent = mailbox_.letters_sent;
+  return stats;
+}
+
+}  // namespace horosign

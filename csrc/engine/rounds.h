@@ -1,0 +1,41 @@
+// The sequencer's account of one optimizer's asynchronous rounds.
+#pragma once
+
+#include <deque>
+
+#include "engine/decisions.h"
+#include "engine/matching.h"
+
+namespace horosign {
+
+// Every member keeps some Verdict requests submitted, each of which takes the next verdict; one
+// that has none left is as far behind as it may be, and holds the others up. A Ballot is discarded
+// at once or joins the open round. When every member has sent Flush and no ballot is left, each
+// one's next Verdict ends without a launch, to mark the end.
+class Rounds {
+ public:
+  explicit Rounds(const RankSet& members) : members_(members.list()) {}
+
+  void submit(int rank, Request request, Decisions& decisions);
+  // Fails all that waits, when a member can no longer take part.
+  void refuse_all(const std::string& error, Decisions& decisions);
+  void list_waits(std::vector<Wait>& waits) const;
+
+  const std::vector<int>& members() const { return members_; }
+
+ private:
+  bool has_quorum() const;
+  std::vector<int> members_behind() const;
+  void close_round(Decisions& decisions);
+  void end_flush(Decisions& decisions);
+  uint64_t take_verdict_id(int rank);
+
+  std::vector<int> members_;
+  std::map<int, std::deque<Request>> verdicts_;
+  Requests ballots_, flushes_;
+  std::map<int, int64_t> commits_;  // Ballots accepted, by rank.
+  int64_t all_commits_ = 0;
+  Clock::time_point since_;  // When the ballots and flushes began to wait.
+};
+
+}  // namespace horosign

@@ -1,0 +1,183 @@
+#include "engine/runner.h"
+
+#include <algorithm>
+
+#include "engine/translate.h"
+
+namespace horosign {
+namespace {
+
+// Enough at once to keep a link busy, and few enough to bound scratch memory. Since every rank
+// starts launches in one order, holding later ones back cannot deadlock.
+constexpr int kMaxRunning = 64;
+constexpr size_t kMaxRunningBytes = 32 << 20;
+
+constexpr int kTagsPerLaunch = Program::kRounds + GpuLanes::kTags;
+
+}  // namespace
+
+Runner::Runner(Transport& host, const Kernels& kernels, const Settings& settings,
+               NcclFinder find_nccl)
+    : settings_(settings),
+      find_nccl_(std::move(find_nccl)),
+      host_{kernels, nullptr, *pool_, host} {}
+
+GpuLanes& Runner::gpu_lanes(Gpu& gpu) {
+  if (!gpu_) gpu_ = std::make_unique<GpuLanes>(gpu, host_, settings_, find_nccl_);
+  return *gpu_;
+}
+
+// A vote is packed before it is requested, so that a NaN stops it before any tensor changes.
+void Runner::prepare(OperationPtr operation) {
+  if (operation->request.op != Op::MajorityVote) return prepared.push_back(std::move(operation));
+  const size_t count = operation->request.tensors.size();
+  if (!operation->gpu) {
+    const Clock::time_point began = Clock::now();
+    std::vector<int32_t> flags(count);
+    pack_vote(*operation, host_, flags.data());
+    stats_.pack_seconds += seconds_since(began);
+    return packed(std::move(operation), flags.data());
+  }
+  Gpu& gpu = *operation->gpu;
+  GpuLanes& lanes = gpu_lanes(gpu);
+  const Lane lane = lanes.lane(host_.transport);
+  const size_t bytes = count * sizeof(int32_t);
+  Packing& packing = packing_.emplace_back(
+      Packing{operation, lanes.pinned().take(bytes), lane.pool.take(bytes), nullptr});
+  std::fill_n(packing.flags.get(), bytes, std::byte{0});
+  operation->produced->hold(lane.stream);
+  gpu.transfer(packing.device_flags.get(), packing.flags.get(), bytes, lane.stream);
+  pack_vote(*operation, lane, reinterpret_cast<int32_t*>(packing.device_flags.get()));
+  gpu.transfer(packing.flags.get(), packing.device_flags.get(), bytes, lane.stream);
+  packing.fence = std::make_unique<Fence>(gpu, lane.stream);
+}
+
+void Runner::packed(OperationPtr operation, const int32_t* flags) {
+  const int32_t* end = flags + operation->request.tensors.size();
+  const int32_t* flagged = std::find(flags, end, 1);
+  if (flagged != end) operation->request.nonfinite = flagged - flags;
+  prepared.push_back(std::move(operation));
+}
+
+void Runner::launch(uint64_t number, RankSet ranks, std::vector<OperationPtr> operations,
+                    std::vector<OperationPtr> ballots) {
+  if (runs_.empty()) busy_since_ = Clock::now();
+  Run& run = runs_.emplace_back();
+  run.number = number;
+  run.ranks = std::move(ranks);
+  run.operations = std::move(operations);
+  run.ballots = std::move(ballots);
+  for (const OperationPtr& operation : run.operations) {
+    // Only what is the same on every member may count, as the route depends on it.
+    const Kind kind = operation->request.kind;
+    if (kind == Kind::Allgather || kind == Kind::Alltoall) continue;
+    for (const TensorType& tensor : operation->request.tensors) run.bytes += tensor.bytes();
+  }
+}
+
+bool Runner::start(Run& run, bool only_nccl_before) {
+  const std::vector<int> ranks = run.ranks.list();
+  const auto position =
+      static_cast<int>(std::find(ranks.begin(), ranks.end(), settings_.rank) - ranks.begin());
+  const Tag tag = 1 + run.number * kTagsPerLaunch;
+  Gpu* gpu = run.operations.front()->gpu;
+  GpuLanes::Route route;
+  if (gpu) {
+    route = gpu_lanes(*gpu).route(run.ranks, position, tag + Program::kRounds);
+    if (!route.transport && route.refusal.empty()) return false;
+    run.over_nccl = route.transport && route.transport->builtins();
+    // NCCL may block this thread while it connects to a peer, and its kernels hold up the stream.
+    // Neither may keep an earlier launch, which that peer could be waiting for, from ending.
+    if (run.over_nccl && !only_nccl_before) return false;
+    for (const auto* operations : {&run.operations, &run.ballots}) {
+      for (const OperationPtr& operation : *operations) {
+        operation->produced->hold(gpu_->stream().handle);
+        if (route.transport) continue;
+        operation->outcome.failure = Failure::Other;
+        operation->outcome.error = route.refusal;
+      }
+    }
+    if (!route.transport) return true;
+  }
+  const bool several = run.operations.size() > 1 || run.operations[0]->request.tensors.size() > 1;
+  run.program = std::make_unique<Program>(gpu ? gpu_->lane(*route.transport) : host_, ranks,
+                                          position, tag, several ? settings_.fusion_bytes : 0);
+  for (const OperationPtr& operation : run.operations) {
+    add_to_program(*run.program, *operation, ranks, run.bytes);
+  }
+  return true;
+}
+
+bool Runner::has_ended(Run& run, bool& moved) {
+  if (!run.program) return true;
+  moved = run.program->advance() || moved;
+  if (!run.program->finished()) return false;
+  if (Gpu* gpu = run.operations.front()->gpu) {
+    if (!run.fence) run.fence = std::make_unique<Fence>(*gpu, gpu_->stream().handle);
+    const bool reached = run.fence->done();
+    // After the fence, since a failing NCCL may end its kernels early.
+    gpu_->check();
+    if (!reached) return false;
+  }
+  stats_.rounds += run.program->rounds_used;
+  stats_.tally_seconds += run.program->work_seconds;
+  stats_.exchange_seconds -= run.program->work_seconds;
+  return true;
+}
+
+bool Runner::advance() {
+  bool moved = false;
+  for (; !packing_.empty() && packing_.front().fence->done(); packing_.pop_front()) {
+    Packing& packing = packing_.front();
+    packed(std::move(packing.operation), reinterpret_cast<int32_t*>(packing.flags.get()));
+    moved = true;
+  }
+  int running = 0;
+  size_t running_bytes = 0;
+  bool only_nccl = true;
+  for (auto run = runs_.begin(); run != runs_.end();) {
+    if (!run->program &&
+        (running >= kMaxRunning || running_bytes >= kMaxRunningBytes || !start(*run, only_nccl))) {
+      break;
+    }
+    if (!has_ended(*run, moved)) {
+      ++running;
+      running_bytes += run->bytes;
+      only_nccl = only_nccl && run->over_nccl;
+      ++run;
+      continue;
+    }
+    finished.insert(finished.end(), run->operations.begin(), run->operations.end());
+    finished.insert(finished.end(), run->ballots.begin(), run->ballots.end());
+    run = runs_.erase(run);
+    if (runs_.empty()) stats_.exchange_seconds += seconds_since(busy_since_);
+    moved = true;
+  }
+  return moved;
+}
+
+void Runner::abort() {
+  if (gpu_) gpu_->abort();
+}
+
+void Runner::list_peers(Clock::time_point time, std::set<int>& peers) const {
+  for (const Run& run : runs_) {
+    if (run.operations.front()->matched_at > time) return;
+    for (const int rank : run.ranks.list()) peers.insert(rank);
+  }
+}
+
+Stats Runner::stats() const {
+  Stats stats = stats_;
+  if (!runs_.empty()) stats.exchange_seconds += seconds_since(busy_since_);
+  const Traffic nccl = gpu_ ? gpu_->nccl_traffic() : Traffic{};
+  stats.bytes_sent = host_.transport.traffic.bytes_sent + nccl.bytes_sent;
+  stats.bytes_received = host_.transport.traffic.bytes_received + nccl.bytes_received;
+  for (const Pool::Usage& usage : {pool_->usage(), gpu_ ? gpu_->usage() : Pool::Usage{}}) {
+    stats.buffer_bytes += usage.bytes;
+    stats.buffer_allocations += usage.allocations;
+  }
+  return stats;
+}
+
+}  // namespace horosign

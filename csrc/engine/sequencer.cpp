@@ -1,0 +1,169 @@
+#include "engine/sequencer.h"
+
+#include <algorithm>
+
+#include "engine/words.h"
+
+namespace horosign {
+namespace {
+
+// A joined rank is simply left out of these: to a sum, that is the same as adding zeros.
+bool goes_on_without_joined(const Request& request) {
+  return request.kind == Kind::Barrier ||
+         (request.kind == Kind::Allreduce && request.op != Op::MajorityVote);
+}
+
+size_t payload_bytes(const Request& request) {
+  size_t bytes = 0;
+  for (const TensorType& tensor : request.tensors) {
+    bytes += request.op == Op::MajorityVote ? tensor.numel() / 4 : tensor.bytes();
+  }
+  return bytes;
+}
+
+}  // namespace
+
+void Sequencer::submit(int rank, Request request) {
+  serves_others_ = serves_others_ || !request.members.has(0);
+  const Kind kind = request.kind;
+  if (kind == Kind::Ballot || kind == Kind::Verdict || kind == Kind::Flush) {
+    request.kind = Kind::Ballot;
+    Rounds& rounds = rounds_.try_emplace(match_key(request), request.members).first->second;
+    request.kind = kind;
+    rounds.submit(rank, std::move(request), decisions_);
+    return check_members(rounds);
+  }
+  const auto [place, is_new] = entries_.try_emplace(match_key(request));
+  Entry& entry = place->second;
+  if (is_new) entry = {request.members.list(), {}, Clock::now()};
+  if (entry.requests.count(rank)) {
+    return decisions_.refuse(rank, request, label(request) + " is already in flight on this rank");
+  }
+  entry.requests[rank] = std::move(request);
+  if (kind != Kind::Join) {
+    if (settle(entry)) entries_.erase(place);
+    return;
+  }
+  joined_.insert(rank);
+  if (entry.requests.size() == entry.members.size()) {
+    for (const auto& [member, join] : entry.requests) {
+      Outcome outcome;
+      outcome.id = join.id;
+      outcome.numbers = {rank};
+      decisions_.answer(member, std::move(outcome));
+    }
+    entries_.erase(place);
+  }
+  settle_all();
+  if (static_cast<int>(joined_.size()) == settings_.size()) joined_.clear();
+}
+
+void Sequencer::leave(int rank) {
+  left_.insert(rank);
+  settle_all();
+}
+
+void Sequencer::settle_all() {
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    entry = settle(entry->second) ? entries_.erase(entry) : std::next(entry);
+  }
+  for (auto& [key, rounds] : rounds_) check_members(rounds);
+}
+
+std::string Sequencer::absence(int rank, const std::string& label, bool needs_it) const {
+  if (left_.count(rank)) {
+    return rank_on_host(settings_, rank) + " has shut down, but " + label +
+           " waits for it; every rank must make the same calls, so look at why it ended early";
+  }
+  if (needs_it && joined_.count(rank)) {
+    return label + " needs rank " + std::to_string(rank) +
+           ", which has called join(); only allreduce, averaging and barriers go on without it";
+  }
+  return {};
+}
+
+void Sequencer::check_members(Rounds& rounds) {
+  if (left_.empty() && joined_.empty()) return;
+  for (const int rank : rounds.members()) {
+    const std::string error = absence(rank, "an asynchronous vote", true);
+    if (!error.empty()) return rounds.refuse_all(error, decisions_);
+  }
+}
+
+bool Sequencer::settle(Entry& entry) {
+  const Request& first = entry.requests.begin()->second;
+  bool complete = entry.requests.size() == entry.members.size();
+  if (!complete && !(joined_.empty() && left_.empty())) {
+    complete = true;
+    for (const int member : entry.members) {
+      if (entry.requests.count(member)) continue;
+      const std::string error = absence(member, label(first), !goes_on_without_joined(first));
+      if (!error.empty()) {
+        for (const auto& [rank, request] : entry.requests) {
+          decisions_.refuse(rank, request, error);
+          if (request.kind == Kind::Join) joined_.erase(rank);
+        }
+        return true;
+      }
+      complete = complete && joined_.count(member);
+    }
+  }
+  if (complete) decide(entry.requests);
+  return complete;
+}
+
+void Sequencer::decide(const Requests& requests) {
+  const Request& first = requests.begin()->second;
+  Outcome shared = find_fault(requests);
+  const bool launches = shared.failure == Failure::None && first.kind != Kind::Barrier;
+  shared.notes = gather_notes(requests);
+  if (launches && first.kind == Kind::Allgather) {
+    for (size_t i = 0; i < first.tensors.size(); ++i) {
+      for (const auto& [rank, request] : requests) {
+        shared.numbers.push_back(request.tensors[i].shape.at(0));
+      }
+    }
+  }
+  std::map<int, Outcome> outcomes;
+  size_t bytes = 0, position = 0;
+  for (const auto& [rank, request] : requests) {
+    Outcome outcome = shared;
+    outcome.id = request.id;
+    if (!launches) {
+      decisions_.answer(rank, std::move(outcome));
+      continue;
+    }
+    if (first.kind == Kind::Alltoall) {
+      for (const auto& [sender, theirs] : requests) {
+        outcome.numbers.push_back(theirs.splits.at(position));
+      }
+    }
+    outcomes[rank] = std::move(outcome);
+    bytes = std::max(bytes, payload_bytes(request));
+    ++position;
+  }
+  if (launches) decisions_.launch(std::move(outcomes), first.on_gpu, bytes);
+}
+
+std::vector<Wait> Sequencer::waits() const {
+  std::vector<Wait> waits;
+  for (const auto& [key, entry] : entries_) {
+    const Request& first = entry.requests.begin()->second;
+    if (first.quiet) continue;
+    Wait& wait = waits.emplace_back(Wait{label(first), entry.since, {}, {}});
+    for (const int rank : entry.members) {
+      if (entry.requests.count(rank)) {
+        wait.waiting.push_back(rank);
+      } else if (!joined_.count(rank)) {
+        wait.missing.push_back(rank);
+      }
+    }
+    // Ranks with more data may rightly work on for hours while the others have joined.
+    if (first.kind == Kind::Join) wait.since = std::max(wait.since, decisions_.last_decided());
+  }
+  for (const auto& [key, rounds] : rounds_) rounds.list_waits(waits);
+  std::sort(waits.begin(), waits.end(), [](auto& a, auto& b) { return a.since < b.since; });
+  return waits;
+}
+
+}  // namespace horosign

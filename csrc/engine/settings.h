@@ -1,0 +1,33 @@
+// All that an engine is told when it is built.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace horosign {
+
+using Clock = std::chrono::steady_clock;
+
+inline double seconds_since(Clock::time_point then, Clock::time_point now = Clock::now()) {
+  return std::chrono::duration<double>(now - then).count();
+}
+
+enum class GpuTransport : uint8_t { Auto, Nccl, Mpi };
+
+struct Settings {
+  int rank = 0;
+  std::vector<std::string> hosts{"localhost"};  // By rank.
+  size_t fusion_bytes = 16 << 20;
+  double stall_warning_seconds = 60;  // 0 is never.
+  double stall_shutdown_seconds = 0;  // 0 is never.
+  double timeout_seconds = 300;
+  GpuTransport gpu_transport = GpuTransport::Auto;
+  bool log_warnings = true, log_time = true;
+
+  int size() const { return static_cast<int>(hosts.size()); }
+};
+
+}  // namespace horosign

@@ -1,0 +1,80 @@
+// Moving bytes between ranks. MPI and NCCL both stand behind this.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kernels/types.h"
+
+namespace horosign {
+
+// A receive from kAnyPeer takes a message of up to its size from any rank. Its caller counts it.
+constexpr int kAnyPeer = -1;
+
+struct Message {
+  int peer;  // A rank of the job, never this one.
+  void* data;
+  size_t bytes;
+};
+
+// Messages between the same two ranks under the same tag match in the order given.
+struct Round {
+  std::vector<Message> sends, receives;
+};
+
+// Tag 0 carries control messages. A transport with fewer tags wraps the others around.
+using Tag = uint64_t;
+
+struct Traffic {
+  uint64_t bytes_sent = 0, bytes_received = 0;
+
+  void count(const Round& round) {
+    for (const Message& send : round.sends) bytes_sent += send.bytes;
+    for (const Message& receive : round.receives) {
+      if (receive.peer != kAnyPeer) bytes_received += receive.bytes;
+    }
+  }
+};
+
+// The link to `peer` failed, or to some rank if that is kAnyPeer.
+struct LinkError : std::runtime_error {
+  LinkError(int peer, const std::string& what) : std::runtime_error(what), peer(peer) {}
+  int peer;
+};
+
+// Work under way. It never blocks, and the memory that it uses must outlive it.
+class Transfer {
+ public:
+  virtual ~Transfer() = default;
+  // Whether what depends on it may start: at once on the CPU, in stream order on a GPU.
+  virtual bool done() = 0;
+};
+
+// Collectives that a transport brings along, over all of its ranks, in stream order.
+class Builtins {
+ public:
+  virtual ~Builtins() = default;
+  virtual void allgather(const void* input, void* output, size_t bytes_each) = 0;
+  virtual void broadcast(void* data, size_t bytes, int root_position) = 0;
+  virtual bool reduces(DType dtype, ReduceOp op) const = 0;
+  virtual void allreduce(const void* input, void* output, int64_t numel, DType dtype,
+                         ReduceOp op) = 0;
+};
+
+class Transport {
+ public:
+  virtual ~Transport() = default;
+  // Returns null if there is nothing to wait for.
+  virtual std::unique_ptr<Transfer> start(const Round& round, Tag tag) = 0;
+  virtual Builtins* builtins() { return nullptr; }
+  // Throws if something failed in the background.
+  virtual void check() {}
+
+  Traffic traffic;
+};
+
+}  // namespace horosign
