@@ -1,1 +1,169 @@
-"""Data-parallel PyTorch training at one bit per parameter."""
+"""Data-parallel PyTorch training at one bit per parameter.
+
+>>> import horosign as hs
+>>> hs.init()
+>>> optimizer = hs.optim.SignAdamW(model.parameters(), lr=2e-3)
+>>> optimizer = hs.DistributedOptimizer(optimizer, model.named_parameters())
+>>> hs.broadcast_parameters(model.state_dict(), root_rank=0)
+"""
+
+from horosign import optim, signs
+from horosign._collectives.handles import barrier, join, poll, synchronize
+from horosign._collectives.objects import allgather_object, broadcast_object
+from horosign._collectives.options import Adasum, Average, MajorityVote, Max, Min, Product, Sum
+from horosign._collectives.reductions import (
+    allreduce,
+    allreduce_,
+    allreduce_async,
+    allreduce_async_,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_allreduce_async,
+    grouped_allreduce_async_,
+    grouped_reducescatter,
+    grouped_reducescatter_async,
+    reducescatter,
+    reducescatter_async,
+)
+from horosign._collectives.sparse import sparse_allreduce_async
+from horosign._collectives.transfers import (
+    allgather,
+    allgather_async,
+    alltoall,
+    alltoall_async,
+    broadcast,
+    broadcast_,
+    broadcast_async,
+    broadcast_async_,
+    grouped_allgather,
+    grouped_allgather_async,
+)
+from horosign._collectives.votes import (
+    majority_vote,
+    majority_vote_,
+    majority_vote_async,
+    majority_vote_async_,
+)
+from horosign._compression import Compression
+from horosign._distributed.optimizer import DistributedOptimizer
+from horosign._errors import (
+    HorosignError,
+    HorovodInternalError,
+    MismatchError,
+    NonFiniteError,
+    RankLostError,
+)
+from horosign._kernels import cuda_built
+from horosign._lifecycle import __version__, init, is_initialized, shutdown
+from horosign._process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
+from horosign._queries import (
+    ccl_built,
+    cross_rank,
+    cross_size,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    is_homogeneous,
+    local_rank,
+    local_size,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rank,
+    rocm_built,
+    size,
+)
+from horosign._replicas import broadcast_optimizer_state, broadcast_parameters
+from horosign._stats import CommStats, comm_stats
+from horosign._timeline import start_timeline, stop_timeline
+from horosign.runner import run
+
+__all__ = [
+    "Adasum",
+    "Average",
+    "CommStats",
+    "Compression",
+    "DistributedOptimizer",
+    "HorosignError",
+    "HorovodInternalError",
+    "MajorityVote",
+    "Max",
+    "Min",
+    "MismatchError",
+    "NonFiniteError",
+    "ProcessSet",
+    "Product",
+    "RankLostError",
+    "Sum",
+    "__version__",
+    "add_process_set",
+    "allgather",
+    "allgather_async",
+    "allgather_object",
+    "allreduce",
+    "allreduce_",
+    "allreduce_async",
+    "allreduce_async_",
+    "alltoall",
+    "alltoall_async",
+    "barrier",
+    "broadcast",
+    "broadcast_",
+    "broadcast_async",
+    "broadcast_async_",
+    "broadcast_object",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "ccl_built",
+    "comm_stats",
+    "cross_rank",
+    "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "grouped_allgather",
+    "grouped_allgather_async",
+    "grouped_allreduce",
+    "grouped_allreduce_",
+    "grouped_allreduce_async",
+    "grouped_allreduce_async_",
+    "grouped_reducescatter",
+    "grouped_reducescatter_async",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "join",
+    "local_rank",
+    "local_size",
+    "majority_vote",
+    "majority_vote_",
+    "majority_vote_async",
+    "majority_vote_async_",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
+    "optim",
+    "poll",
+    "rank",
+    "reducescatter",
+    "reducescatter_async",
+    "remove_process_set",
+    "rocm_built",
+    "run",
+    "shutdown",
+    "signs",
+    "size",
+    "sparse_allreduce_async",
+    "start_timeline",
+    "stop_timeline",
+    "synchronize",
+]

@@ -1,0 +1,1 @@
+"""The collectives: `requests` starts them, `gradients` differentiates them, the rest is public."""

@@ -1,0 +1,68 @@
+"""The integers that stand for asynchronous operations, and the calls that only wait."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from horosign import _session
+from horosign._process_sets import ProcessSet, global_process_set, resolve
+from horosign._session import Kind, Own, Pending
+
+_numbers = itertools.count(1)
+_handles: dict[int, tuple[Pending, Callable[[Any], Any]]] = {}
+
+only = operator.itemgetter(0)
+
+
+def issue(pending: Pending, present: Callable[[Any], Any]) -> int:
+    """A handle for `pending`, whose result `present` turns into what the user gets."""
+    handle = next(_numbers)
+    _handles[handle] = pending, present
+    return handle
+
+
+def poll(handle: int) -> bool:
+    """Whether `synchronize(handle)` would return at once. Raises `ValueError` if it is spent."""
+    if (entry := _handles.get(handle)) is None:
+        raise ValueError(f"handle {handle!r} is unknown, or synchronize() has already spent it")
+    return entry[0].poll()
+
+
+def synchronize(handle: int) -> Any:
+    """Wait for an asynchronous operation and return its result, or None for a spent handle."""
+    if (entry := _handles.get(handle)) is None:
+        return None
+    pending, present = entry
+    try:
+        return present(pending.wait())
+    finally:
+        if pending.ended:  # After Ctrl-C it can be waited for again.
+            _handles.pop(handle, None)
+
+
+def barrier(process_set: ProcessSet = global_process_set) -> None:
+    """Wait until every member has called it."""
+    session, members = resolve(process_set)
+    session.submit(Kind.BARRIER, members, None, wake=False).wait()
+
+
+def join(device: int = -1) -> int:
+    """Wait until every rank has called it, and return the rank that called last.
+
+    For ranks with unequal amounts of data: meanwhile this rank counts as zeros in the others'
+    allreduces and averaging. Their other collectives, votes included, raise `HorosignError`.
+    `device` has no effect, as a joined rank sends nothing.
+    """
+    session = _session.current()
+    last: int = session.submit(
+        Kind.JOIN,
+        session.everyone,
+        Own("join()"),
+        finish=lambda operation: operation.numbers()[0],
+        wake=False,
+    ).wait()
+    session.end_join()
+    return last

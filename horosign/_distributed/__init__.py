@@ -1,0 +1,1 @@
+"""DistributedOptimizer: `optimizer` is its face, and `voting` or `averaging` does its work."""

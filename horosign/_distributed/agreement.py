@@ -1,0 +1,82 @@
+"""How often each rank's bits are on the side of the verdict."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from horosign import _kernels, _log
+from horosign._collectives import requests
+from horosign._distributed.ballots import Ballots
+from horosign._process_sets import ProcessSet, resolve
+from horosign._session import Own, Pending
+
+WINDOW_STEPS = 50
+# Honest ranks' shares over a window lie within a point or two of each other.
+_FAR_BELOW = 0.08
+
+
+class Agreement:
+    def __init__(self, process_set: ProcessSet, number: int) -> None:
+        self._process_set, self._number = process_set, number
+        self._members = resolve(process_set)[1]
+        # For each step and rank: the bits that count, and those of them against the verdict.
+        self._window: deque[npt.NDArray[np.int64]] = deque(maxlen=WINDOW_STEPS)
+        self._pending: Pending | None = None
+        self._steps = 0
+        self._named: set[int] = set()
+
+    def record(self, parcels: Sequence[Ballots]) -> None:
+        """Count this step's bits, and share the counts in the background."""
+        self._collect()
+        counts: dict[torch.device, torch.Tensor] = {}
+        padding = 0
+        for parcel in parcels:
+            bucket, device, verdict = parcel.bucket, parcel.bucket.device, parcel.verdict
+            if device not in counts:
+                counts[device] = torch.zeros(2, dtype=torch.int64, device=device)
+            _kernels.kernels(device).compare(
+                _kernels.planes(bucket.ballot),
+                _kernels.planes(verdict),
+                bucket.words,
+                counts[device].data_ptr(),
+                _kernels.stream(device),
+            )
+            if len(bucket.ballot) == 1:  # Spare bits read as unanimous votes for +1.
+                padding += bucket.words * _kernels.WORD_BITS - bucket.numel
+        total = np.sum([count.tolist() for count in counts.values()], axis=0) - (padding, 0)
+        name = Own(f"the agreement of optimizer {self._number}")
+        self._pending = requests.allgather([torch.from_numpy(total)], name, self._process_set)
+
+    def _collect(self) -> None:
+        if self._pending is None:
+            return
+        pending, self._pending = self._pending, None
+        self._window.append(pending.wait()[0].tensor.numpy().reshape(-1, 2))
+        self._steps += 1
+        if self._steps % WINDOW_STEPS == 0 and self._members.size > 2:
+            self._name_outliers()
+
+    def shares(self) -> list[float]:
+        self._collect()
+        if not self._window:
+            return [float("nan")] * self._members.size
+        totals = np.sum(self._window, axis=0).tolist()
+        return [1 - against / bits if bits else float("nan") for bits, against in totals]
+
+    def _name_outliers(self) -> None:
+        shares = self.shares()
+        usual = float(np.median(shares))
+        for rank, share in zip(self._members.ranks, shares, strict=True):
+            if share < usual - _FAR_BELOW and rank not in self._named:
+                self._named.add(rank)
+                _log.warn(
+                    f"rank {rank} agreed with the verdict in {share:.0%} of its bits over the last "
+                    f"{WINDOW_STEPS} steps, where most ranks agreed in {usual:.0%}; check its "
+                    "data, code and hardware",
+                    self._members,
+                )

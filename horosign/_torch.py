@@ -1,0 +1,102 @@
+"""Every private name of torch that horosign needs. tests/test_torch_internals.py checks each."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def mark_changed(tensors: Iterable[torch.Tensor]) -> None:
+    """Tell autograd of writes through raw pointers."""
+    for tensor in tensors:
+        if not tensor.is_inference():
+            torch.autograd.graph.increment_version(tensor)
+
+
+def never_compiled(function: _Function) -> _Function:
+    """As `torch.compiler.disable`, without importing the compiler until the first call."""
+    disabled: _Function = torch._disable_dynamo(function)  # type: ignore[attr-defined]
+    return disabled
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward, have `callback` run at the end of the outermost one."""
+
+    def at_end() -> None:
+        # Re-entrant checkpointing runs a whole backward inside one node of the outer one.
+        outer_node = torch._C._current_autograd_node()
+        if outer_node is None:
+            callback()
+            return
+
+        def in_outer_backward(*_: object) -> None:
+            handle.remove()
+            after_backward(callback)
+
+        handle = outer_node.register_hook(in_outer_backward)
+
+    torch.autograd.Variable._execution_engine.queue_callback(at_end)
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a learning-rate scheduler from warning that a skipped step never happened."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def is_sharded(parameter: torch.Tensor) -> bool:
+    """Whether this is a DTensor, or belongs to FSDP."""
+    marks = ("device_mesh", "_is_flat_param", "_fsdp_flattened")
+    return any(getattr(parameter, mark, None) not in (None, False) for mark in marks)
+
+
+class Scaling:
+    """The GradScaler whose `step` is calling an optimizer, and what it has found.
+
+    It announces itself only by two attributes of the optimizer, and the `found_inf` there is a
+    copy. To lower its scale for another rank's overflow, the scaler itself is taken from the stack.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = optimizer
+        self._is_scaled = vars(optimizer)["grad_scale"] is not None
+        # A fused optimizer that we go on to call would unscale by these a second time.
+        vars(optimizer).update(grad_scale=None, found_inf=None)
+        frame = inspect.currentframe()
+        while frame and not isinstance(frame.f_locals.get("self"), torch.amp.GradScaler):
+            frame = frame.f_back
+        if frame is None:
+            raise RuntimeError("the optimizer has a found_inf, but no GradScaler is calling it")
+        self._scaler = frame.f_locals["self"]
+
+    @classmethod
+    def of(cls, optimizer: torch.optim.Optimizer) -> Scaling | None:
+        return cls(optimizer) if vars(optimizer).get("found_inf") is not None else None
+
+    def unscale(self) -> None:
+        if self._is_scaled:
+            self._is_scaled = False
+            self._scaler.unscale_(self._optimizer)
+
+    def overflowed(self) -> bool:
+        found = self._scaler._found_inf_per_device(self._optimizer)
+        return any(flag.item() for flag in found.values())
+
+    def settle(self, overflowed: bool) -> None:
+        """Give the scaler the job's answer, which a rank without gradients needs too."""
+        device = self._scaler._scale.device
+        found = self._scaler._found_inf_per_device(self._optimizer)
+        found[device] = torch.full((), float(overflowed), device=device)

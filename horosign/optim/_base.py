@@ -1,0 +1,178 @@
+"""What all sign optimizers share, and the base class for a rule of one's own."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, TypeVar, overload
+
+import torch
+
+from horosign import _log, _mpi, _session, _torch
+from horosign.optim._bucket import Bucket, UpdateRule
+from horosign.optim._roster import Entry, Roster, select
+from horosign.optim._skips import Skips
+
+Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
+_Loss = TypeVar("_Loss")
+
+# Weights are commonly about this large, so such a step would replace rather than adjust them.
+_RECKLESS_LR = 0.03
+
+
+def require(name: str, value: float, below: float = math.inf) -> None:
+    if not 0 <= value < below:
+        limit = "" if below == math.inf else f" and below {below}"
+        raise ValueError(f"{name} is {value}; it must be finite, at least 0{limit}")
+
+
+class Alone:
+    """The steps of a world of one rank, in which the ballot is the verdict."""
+
+    def __init__(self, roster: Roster, skips: Skips, abstain: bool = False) -> None:
+        self._roster, self._skips, self._abstain = roster, skips, abstain
+        self._buckets: list[Bucket] = []
+        self._made_for: tuple[list[Entry], int] = ([], 0)
+
+    def step(self, optimizer: SignOptimizerBase) -> None:
+        groups = optimizer.param_groups
+        self._roster.refresh(groups)
+        used = self._roster.with_gradients()
+        if self._made_for != (self._roster.entries, used):
+            self._made_for = self._roster.entries, used
+            kinds: dict[object, list[Entry]] = {}
+            for entry in select(self._roster.entries, used):
+                kinds.setdefault((entry.device, entry.dtype), []).append(entry)
+            self._buckets = [Bucket(kind, optimizer, self._abstain) for kind in kinds.values()]
+        for as_zeros in (False, True):
+            for bucket in self._buckets:
+                bucket.cast(groups, 0, 1, as_zeros=as_zeros)
+            bad = next(filter(None, map(Bucket.nonfinite, self._buckets)), None)
+            if bad is None:
+                break
+            if not self._skips.tries_zeros(f"'{bad.name}'", None, as_zeros):
+                return
+        self._skips.in_a_row = 0
+        for bucket in self._buckets:
+            bucket.commit(groups, bucket.ballot, used)
+
+
+class SignOptimizerBase(UpdateRule, torch.optim.Optimizer):
+    # Class-level, because torch pickles and copies an optimizer without its other attributes.
+    _alone: Alone | None = None
+    _stand_in: Callable[[], object] | None = None  # A DistributedOptimizer's, during its step.
+    _has_warned_of_lr = False
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        options = {**self.defaults, **param_group}
+        require("lr", options["lr"])
+        require("weight_decay", options["weight_decay"])
+        self._check(options)
+        super().add_param_group(param_group)
+        self._look_at_lr()
+
+    def _check(self, options: dict[str, Any]) -> None:
+        """Raise ValueError for a group's options that the rule cannot use."""
+
+    def _look_at_lr(self) -> None:
+        lr = max(float(group["lr"]) for group in self.param_groups)
+        if lr >= _RECKLESS_LR and not self._has_warned_of_lr:
+            self._has_warned_of_lr = True
+            _log.warn(
+                f"{type(self).__name__} moves every weight by the whole learning rate in every "
+                f"step, so lr={lr:g}, which may suit SGD, is likely to wreck training; start from "
+                "what suits Adam, such as 1e-3"
+            )
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
+
+    @_torch.never_compiled
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
+        """Take one step. Unwrapped, that is the step of a world of one rank."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._look_at_lr()
+        if self._stand_in is not None:
+            self._stand_in()
+            return loss
+        if self._alone is None:
+            self._alone = Alone(Roster(), Skips())
+            ranks = len(_session.active.hosts) if _session.active else _mpi.launched_size()
+            if ranks > 1:
+                _log.warn(
+                    f"this job has {ranks} ranks, but a {type(self).__name__} steps on one rank's "
+                    "gradients alone; wrap it in hs.DistributedOptimizer"
+                )
+        self._alone.step(self)
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, which would round the fp32 state of 16-bit weights to 16 bits."""
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        for group in state_dict["param_groups"]:
+            if missing := sorted(set(self.defaults) - set(group) - {"differentiable"}):
+                raise ValueError(
+                    f"the loaded options lack {missing}, so they are not a {type(self).__name__}'s"
+                )
+        exact = {}
+        for key, parameter in zip(keys, parameters, strict=False):
+            dtype = torch.promote_types(parameter.dtype, torch.float32)
+            for name, value in state_dict["state"].get(key, {}).items():
+                if name not in (*self.state_names, "master"):
+                    continue
+                if value.shape != parameter.shape:
+                    raise ValueError(
+                        f"the loaded {name} of parameter {key} has the shape {list(value.shape)}, "
+                        f"not {list(parameter.shape)}; was it saved from another model?"
+                    )
+                exact[parameter, name] = value.to(parameter.device, dtype, copy=True)
+        super().load_state_dict(state_dict)
+        for (parameter, name), value in exact.items():
+            self.state[parameter][name] = value
+        for state in self.state.values():
+            if "step" in state:
+                state["step"] = int(state["step"])
+
+
+class SignOptimizer(SignOptimizerBase, abc.ABC):
+    """The base class for a sign rule of your own.
+
+    >>> class MySignum(hs.optim.SignOptimizer):
+    ...     state_names = ("m",)
+    ...     def direction(self, param, grad, state, group):
+    ...         return group["beta"] * state["m"] + (1 - group["beta"]) * grad
+    ...     def update(self, param, grad, state, group):
+    ...         state["m"].copy_(self.direction(param, grad, state, group))
+    >>> optimizer = MySignum(model.parameters(), lr=1e-3, beta=0.9)
+
+    Further keywords become options of the parameter groups. `state` has a tensor of zeros for each
+    of `state_names`, and "step", the number of commits so far. It and `grad` are fp32, or fp64 for
+    fp64 weights. A step whose gradient or direction is not finite on any rank is not committed.
+    """
+
+    state_names: ClassVar[tuple[str, ...]] = ()
+    _in_python = True
+
+    def __init__(self, params: Params, lr: float, weight_decay: float = 0, **options: Any) -> None:
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **options})
+
+    @abc.abstractmethod
+    def direction(
+        self, param: torch.Tensor, grad: torch.Tensor, state: dict[str, Any], group: dict[str, Any]
+    ) -> torch.Tensor:
+        """Return the tensor whose signs this rank votes for, and change nothing.
+
+        It may run during backward, more than once, and for a step that is then skipped.
+        """
+
+    @abc.abstractmethod
+    def update(
+        self, param: torch.Tensor, grad: torch.Tensor, state: dict[str, Any], group: dict[str, Any]
+    ) -> None:
+        """Update `state`. It runs once the ranks have agreed on the step, before `param` moves."""
