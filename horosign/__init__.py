@@ -81,6 +81,7 @@ from horosign._queries import (
 )
 from horosign._replicas import broadcast_optimizer_state, broadcast_parameters
 from horosign._stats import CommStats, comm_stats
+from horosign._sync_batch_norm import SyncBatchNorm
 from horosign._timeline import start_timeline, stop_timeline
 from horosign.runner import run
 
@@ -101,6 +102,7 @@ __all__ = [
     "Product",
     "RankLostError",
     "Sum",
+    "SyncBatchNorm",
     "__version__",
     "add_process_set",
     "allgather",

@@ -1,0 +1,5 @@
+"""`Compression`, where Horovod keeps it."""
+
+from horosign import Compression
+
+__all__ = ["Compression"]

@@ -1,0 +1,3 @@
+"""Lifecycle, queries, ops, collectives and process sets, where Horovod keeps them."""
+
+from horosign import *  # noqa: F403
