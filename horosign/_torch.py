@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -24,8 +24,7 @@ def mark_changed(tensors: Iterable[torch.Tensor]) -> None:
 
 def never_compiled(function: _Function) -> _Function:
     """As `torch.compiler.disable`, without importing the compiler until the first call."""
-    disabled: _Function = torch._disable_dynamo(function)  # type: ignore[attr-defined]
-    return disabled
+    return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

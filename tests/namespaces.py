@@ -132,8 +132,7 @@ class Cluster(Sequence[Host]):
         names.write_text(
             "127.0.0.1 localhost\n" + "".join(f"{a} {n}\n" for n, a in addresses.items())
         )
-        shape = f"root tbf rate {rate} burst 128kb limit 16mb"
-        switch = self._make_host("switch", "")
+        switch = self._switch = self._make_host("switch", "")
         switch.shell("ip link add bridge0 up type bridge")
         for name, address in addresses.items():
             host = self._make_host(name, address)
@@ -141,7 +140,6 @@ class Cluster(Sequence[Host]):
             switch.shell(f"""
                 ip link add {name} type veth peer name {INTERFACE} netns {host._holder}
                 ip link set {name} master bridge0 up
-                {f"tc qdisc add dev {name} {shape}" if rate else ""}
             """)
             # A sysfs of its own, since UCX and NCCL look for interfaces there.
             host.shell(f"""
@@ -152,8 +150,9 @@ class Cluster(Sequence[Host]):
                 ip link set {INTERFACE} addrgenmode none
                 ip address add {address}/24 dev {INTERFACE}
                 ip link set {INTERFACE} up
-                {f"tc qdisc add dev {INTERFACE} {shape}" if rate else ""}
             """)
+        if rate:
+            _run(["sh", "-ec", self.shaping(rate)])
         # Stands in for ssh: skips the options, then gives the rest to a shell on the host.
         shells = {f"{h.name}|{h.address}": shlex.join(h.command(["sh", "-c"])) for h in self}
         cases = "".join(f'{names}) shift; exec {sh} "$*";;\n' for names, sh in shells.items())
@@ -163,6 +162,13 @@ class Cluster(Sequence[Host]):
             f'case "$1" in\n{cases}esac\necho "no such host: $1" >&2; exit 255\n'
         )
         agent.chmod(0o700)
+
+    def shaping(self, rate: str) -> str:
+        """The shell script that gives both ends of every link this rate. Any host may run it."""
+        ends = [end for host in self for end in ((self._switch, host.name), (host, INTERFACE))]
+        shape = ["root", "tbf", "rate", rate, "burst", "128kb", "limit", "16mb"]
+        commands = (at.command(["tc", "qdisc", "replace", "dev", dev, *shape]) for at, dev in ends)
+        return "\n".join(map(shlex.join, commands))
 
     def start_sshd(self, port: int = 2222) -> None:
         """Run a real sshd on each host, with throwaway keys. `horosignrun` then goes through it."""

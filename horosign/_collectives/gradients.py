@@ -40,7 +40,7 @@ class _Attach(torch.autograd.Function):
 
 def _attach(inputs: Tensors, results: Tensors, backward: _Backward) -> list[torch.Tensor]:
     if any(tensor.requires_grad for tensor in inputs) and torch.is_grad_enabled():
-        return list(_Attach.apply(backward, list(results), *inputs))
+        return list(_Attach.apply(backward, list(results), *inputs))  # type: ignore[no-untyped-call]
     return list(results)
 
 

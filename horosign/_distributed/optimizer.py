@@ -249,7 +249,7 @@ def DistributedOptimizer(
     driver_class = Voting if op == MajorityVote else Averaging
     driver = driver_class(optimizer, _names(optimizer, named_parameters), options)
     driver.passes_per_step = passes
-    wrapper = object.__new__(_wrapper_class(type(optimizer)))
+    wrapper = object.__new__(_wrapper_class(type(optimizer)))  # type: ignore[arg-type]
     wrapper.__dict__ = vars(optimizer)
     wrapper._driver, wrapper._replaced_step = driver, None
     return wrapper

@@ -267,8 +267,8 @@ class Voting(Driver[Ballots]):
         """What belongs to the job and is in no state_dict(), by parameter. All members call it."""
         self.attach()
         if not self.rule._moves_weights:
-            states = ((e.index, self.rule.state.get(e.parameter)) for e in self.roster.entries)
-            return {"commits": {index: state["step"] for index, state in states if state}}
+            pairs = ((e.index, self.rule.state.get(e.parameter)) for e in self.roster.entries)
+            return {"commits": {index: state["step"] for index, state in pairs if state}}
         if not self.carries:
             return {}
         notes = self.team.meet({"loaded": self._carry_state()})
