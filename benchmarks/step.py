@@ -1,0 +1,87 @@
+"""Times a training step beside DDP and its compression hooks, on one host and over shaped links.
+
+python benchmarks/step.py [--only ResNet-50]
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+from typing import NamedTuple
+
+import horosign as hs
+import namespaces
+import step_report
+from contenders import Contenders
+from harness import RESULTS, emit, in_turns, require_equal_replicas, run_ranks, start_gloo
+from workloads import MODELS
+
+# Within these, DDP rebuilds its buckets, PowerSGD starts, and horosign audits its first casts.
+WARM_UP_TURNS = 4
+
+
+class Job(NamedTuple):
+    model: str
+    hosts: int  # With one rank each, or two ranks on a single one.
+    turns: dict[int, int]  # By Mbit/s, which is 0 on a single host.
+
+
+JOBS = [
+    Job("ResNet-50", 1, {0: 9}),
+    Job("ResNet-50", 2, {10_000: 9, 1000: 9, 100: 3}),
+    Job("ResNet-50", 4, {1000: 5}),
+    Job("GPT-2 small", 1, {0: 3}),
+    # At 100 Mbit/s one turn takes two minutes, nearly all of it the wire's.
+    Job("GPT-2 small", 2, {10_000: 3, 1000: 3, 100: 1}),
+]
+
+
+def on_rank(model: str, links: list[tuple[int, int, str]]) -> None:
+    hs.init()
+    start_gloo()
+    contenders = Contenders(MODELS[model]())
+    in_turns(contenders.steps, WARM_UP_TURNS)
+    for mbit, turns, shaping in links:
+        if hs.rank() == 0:
+            subprocess.run(["sh", "-ec", shaping], check=True)
+        seconds = in_turns(contenders.steps, turns)
+        before = hs.comm_stats()
+        contenders.steps["horosign Signum"]()
+        apply = (hs.comm_stats() - before).apply_seconds
+        emit({"mbit": mbit, "ranks": hs.size(), "seconds": seconds, "signum_apply": apply})
+    require_equal_replicas(contenders.weights)
+
+
+def run(job: Job) -> list[step_report.Row]:
+    if job.hosts == 1:
+        results = run_ranks(__file__, 2, job.model, json.dumps([(0, job.turns[0], "")]))
+    else:
+        with namespaces.cluster(job.hosts) as hosts:
+            links = [(m, turns, hosts.shaping(f"{m}mbit")) for m, turns in job.turns.items()]
+            results = run_ranks(__file__, hosts, job.model, json.dumps(links))
+    return [step_report.Row(job.model, **result) for result in results]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=MODELS, help="one model, not both")
+    only = parser.parse_args().only
+    if why_not := namespaces.unavailable():
+        print(f"only one host is measured: several {why_not}")
+    rows = []
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    for job in JOBS:
+        if only in (None, job.model) and (job.hosts == 1 or not why_not):
+            print(f"timing {job.model} on {job.hosts} host(s)", flush=True)
+            rows += run(job)
+            (RESULTS / "step.json").write_text(json.dumps(rows))
+    step_report.report(rows)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--rank"]:
+        on_rank(sys.argv[2], json.loads(sys.argv[3]))
+    else:
+        main()

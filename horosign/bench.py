@@ -1,0 +1,167 @@
+"""Measures the links of the job that it is started in.
+
+horosignrun -np 4 -H a:2,b:2 python -m horosign.bench --parameters 124e6
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import horosign as hs
+from horosign import _core, _kernels, _session
+from horosign._collectives import options
+from horosign._session import Kind, Own
+from horosign.optim._base import Alone, SignOptimizerBase
+from horosign.optim._roster import Roster
+from horosign.optim._skips import Skips
+
+__all__: list[str] = []
+
+_SIZES = [1 << shift for shift in range(6, 31, 3)]  # In parameters.
+_LARGEST_SEND_BYTES = 1 << 27
+_LONG_SECONDS = 0.3  # A size that takes this long has shown the link's bandwidth.
+_LOCAL_PARAMETERS = 1 << 24  # More than a cache holds.
+
+
+class _Sample(NamedTuple):
+    parameters: int
+    bytes_sent: float
+    seconds: float
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The median time of the slowest rank, over about a third of a second."""
+
+    def once() -> float:
+        began = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter() - began
+
+    def slowest(seconds: float) -> float:
+        return float(hs.allreduce(torch.tensor(seconds), op=hs.Max))
+
+    repeats = min(max(int(_LONG_SECONDS / slowest(once())), 3), 200)
+    return slowest(statistics.median(once() for _ in range(repeats)))
+
+
+def _vote(parameters: int, device: torch.device, *, sharded: bool) -> Callable[[], object]:
+    """The exchange and tally of a one-bit ballot that is already packed."""
+    session, words = _session.current(), _kernels.words_for(parameters)
+    ballot = torch.zeros(1, words, dtype=torch.int64, device=device)
+    verdict = ballot.new_zeros(options.verdict_planes(hs.size(), abstain=False), words)
+
+    def setup(operation: _core.Operation) -> None:
+        operation.set_exchange(sharded, False)
+        operation.set_bits(words, _kernels.planes(ballot), _kernels.planes(verdict), None)
+
+    return lambda: session.submit(
+        Kind.CAST,
+        session.everyone,
+        Own("bench"),
+        device=session.device_for(device),
+        held=(ballot, verdict),
+        setup=setup,
+        wake=False,
+    ).wait()
+
+
+def _average(parameters: int, device: torch.device) -> Callable[[], object]:
+    return functools.partial(hs.allreduce_, torch.zeros(parameters, device=device))
+
+
+def _sweep(
+    make: Callable[[int, torch.device], Callable[[], object]], device: torch.device
+) -> list[_Sample]:
+    samples = []
+    for parameters in _SIZES:
+        work = make(parameters, device)
+        seconds = _seconds(work, device)
+        before = hs.comm_stats()
+        work()
+        stats = hs.comm_stats() - before
+        payload = torch.tensor(stats.bytes_sent - stats.control_bytes_sent, dtype=torch.float64)
+        samples.append(_Sample(parameters, float(hs.allreduce(payload)), seconds))
+        if seconds > _LONG_SECONDS / 3 or 8 * samples[-1].bytes_sent > _LARGEST_SEND_BYTES:
+            break
+    return samples
+
+
+def _estimate(samples: list[_Sample], parameters: float) -> float:
+    """Along the line from the smallest size to the first that is as large, or to the largest."""
+    first = samples[0]
+    near = next((s for s in samples[1:] if s.parameters >= parameters), samples[-1])
+    return first.seconds + max(near.seconds - first.seconds, 0) * parameters / near.parameters
+
+
+def _seconds_per_parameter(
+    make: Callable[[list[torch.Tensor]], torch.optim.Optimizer], device: torch.device
+) -> float:
+    """The optimizer's own passes over memory, with every rank of a host at work."""
+    weight = torch.zeros(_LOCAL_PARAMETERS, device=device, requires_grad=True)
+    weight.grad = torch.randn_like(weight)
+    optimizer = make([weight])
+    if isinstance(optimizer, SignOptimizerBase):
+        optimizer._alone = Alone(Roster(), Skips())  # Stepping alone is meant here.
+    return _seconds(optimizer.step, device) / _LOCAL_PARAMETERS
+
+
+def _main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m horosign.bench", description=__doc__)
+    parser.add_argument("--parameters", type=float, default=25.6e6, help="the size of your model")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    arguments = parser.parse_args()
+    if not 1 <= arguments.parameters <= 1e15:
+        parser.error("--parameters must be from 1 to 1e15")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU here; leave out --device cuda")
+    hs.init()
+    if hs.size() == 1:
+        parser.error("one rank has no link to measure; start it with horosignrun -np N")
+    device = torch.device("cpu")
+    if arguments.device == "cuda":
+        device = torch.device("cuda", hs.local_rank() % torch.cuda.device_count())
+
+    def say(text: str) -> None:
+        if hs.rank() == 0:
+            print(text, flush=True)
+
+    say(f"{hs.size()} ranks on {len(set(_session.current().hosts))} host(s), {device.type} tensors")
+    say(f"\n{'exchange':<16}{'parameters':>14}{'MB sent':>12}{'ms':>10}{'MB/s':>10}")
+    sweeps = {}
+    for name, make in {
+        "vote allgather": functools.partial(_vote, sharded=False),
+        "vote sharded": functools.partial(_vote, sharded=True),
+        "fp32 allreduce": _average,
+    }.items():
+        sweeps[name] = _sweep(make, device)
+        for parameters, sent, seconds in sweeps[name]:
+            figures = f"{sent / 1e6:>12.6f}{seconds * 1e3:>10.3f}{sent / seconds / 1e6:>10.1f}"
+            say(f"{name:<16}{parameters:>14,}{figures}")
+
+    size = arguments.parameters
+    vote = min(("vote allgather", "vote sharded"), key=lambda name: _estimate(sweeps[name], size))
+    say(f"\nEstimated ms that a step of {size:,.0f} parameters adds to forward and backward.")
+    say("The exchange overlaps backward, so a step pays only for what that does not hide.")
+    say(f"\n{'optimizer':<16}{'by':<16}{'exchange':>10}{'update':>10}")
+    optimizers: dict[str, Callable[[list[torch.Tensor]], torch.optim.Optimizer]] = {
+        "Signum": lambda weights: hs.optim.Signum(weights, 1e-4),
+        "SignAdamW": lambda weights: hs.optim.SignAdamW(weights, 1e-4),
+        "torch AdamW": lambda weights: torch.optim.AdamW(weights, 1e-4, fused=True),
+    }
+    for name, make_optimizer in optimizers.items():
+        by = "fp32 allreduce" if name.startswith("torch") else vote
+        update = size * _seconds_per_parameter(make_optimizer, device)
+        say(f"{name:<16}{by:<16}{_estimate(sweeps[by], size) * 1e3:>10.1f}{update * 1e3:>10.1f}")
+
+
+if __name__ == "__main__":
+    _main()
