@@ -4,9 +4,9 @@ import argparse
 import functools
 import hashlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from tqdm import tqdm
@@ -98,6 +98,31 @@ def progress(steps: int) -> Iterable[int]:
         range(steps), disable=hs.rank() != 0, unit="step", mininterval=1, delay=1, ncols=80
     )
     return bar
+
+
+def distribute(model: torch.nn.Module, name: str, lr: float, **options: object) -> Any:
+    """Start all ranks from rank 0's weights, and return an optimizer that keeps them equal."""
+    hs.broadcast_parameters(model.state_dict(), root_rank=0)
+    optimizer = OPTIMIZERS[name](model.parameters(), lr=lr, **options)
+    return hs.DistributedOptimizer(optimizer, model.named_parameters())
+
+
+def train(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loss_of: Callable[[torch.nn.Module, torch.Tensor], torch.Tensor],
+    items: torch.Tensor,
+    args: argparse.Namespace,
+) -> Iterator[int]:
+    """The loop that language_model.py spells out. It yields the number of steps done."""
+    rates = schedule(optimizer, args.steps)
+    generator = torch.Generator().manual_seed(args.seed)
+    for step in progress(args.steps):
+        optimizer.zero_grad()
+        loss_of(model, items[draw(len(items), args.batch_size, generator)]).backward()
+        optimizer.step()
+        rates.step()
+        yield step + 1
 
 
 @torch.no_grad()

@@ -16,7 +16,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import common
-import horosign as hs
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 RATES = {
@@ -90,8 +89,10 @@ def accuracy(model: nn.Module, test: torch.Tensor) -> float:
     return common.mean_over(test, share_right, batch_size=250)
 
 
-def flags(about: str, steps: int = 1500) -> argparse.ArgumentParser:
-    parser = common.flags(about, RATES, "signum", steps, batch_size=64)
+def flags(
+    about: str, rates: dict[str, float] = RATES, optimizer: str = "signum"
+) -> argparse.ArgumentParser:
+    parser = common.flags(about, rates, optimizer, steps=1000, batch_size=64)
     parser.add_argument("--data", type=Path, default=DATA, help="default: %(default)s")
     return parser
 
@@ -100,19 +101,9 @@ def main() -> None:
     args = common.start(flags(__doc__))
     train, test = load(args.data)
     model = Classifier().to(args.device)
-
-    optimizer = common.OPTIMIZERS[args.optimizer](model.parameters(), lr=args.lr)
-    optimizer = hs.DistributedOptimizer(optimizer, model.named_parameters())
-    hs.broadcast_parameters(model.state_dict(), root_rank=0)
-    schedule = common.schedule(optimizer, args.steps)
-
-    generator = torch.Generator().manual_seed(args.seed)
-    for _ in common.progress(args.steps):
-        optimizer.zero_grad()
-        loss_of(model, train[common.draw(len(train), args.batch_size, generator)]).backward()
-        optimizer.step()
-        schedule.step()
-
+    optimizer = common.distribute(model, args.optimizer, args.lr)
+    for _ in common.train(model, optimizer, loss_of, train, args):
+        pass
     common.finish(args, model, f"test accuracy {accuracy(model, test):.2%}")
 
 
