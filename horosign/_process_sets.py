@@ -29,6 +29,7 @@ class ProcessSet:
         self.ranks: list[int] | None = None
         self.mpi_comm: Intracomm | None = None
         self._members: Members | None = None
+        self._sides: list[ProcessSet] = []  # Of a split communicator: one set for each.
         if isinstance(ranks_or_comm, Iterable):
             try:
                 self.ranks = sorted(map(operator.index, ranks_or_comm))
@@ -119,9 +120,9 @@ def register_at_init(comm: Intracomm, process_sets: Sequence[ProcessSet]) -> Non
         if not sides or min(sides)[0] < 0:
             raise ValueError(f"process set {index} has a communicator with ranks outside the job")
         own = everyones[comm.rank][index][1] or sides[0]
-        for side in sides:
+        process_set._sides = [process_set if side == own else ProcessSet(side) for side in sides]
+        for side, holder in zip(sides, process_set._sides, strict=True):
             number = _find(side)
-            holder = process_set if side == own else ProcessSet(side)
             holder._register(_free_id() if number is None else number, side, comm.rank)
 
 
@@ -152,10 +153,12 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Unregister a set; False for the global set or an unregistered one. All ranks call it."""
     _session.current()
-    number = process_set.process_set_id
-    if not number:
+    if not isinstance(process_set, ProcessSet):
+        raise ValueError(f"{process_set!r} is no ProcessSet; pass what add_process_set() returned")
+    if not process_set.process_set_id:
         return False
-    # The sides of a split communicator go together, each named by its own members.
-    _agree("the argument of remove_process_set", "a split" if process_set.mpi_comm else number)
-    unregister(known for known in registered if known.process_set_id == number)
+    # The sides of a split communicator go together, so that ids stay equal on all ranks.
+    numbers = [side.process_set_id for side in process_set._sides or [process_set]]
+    _agree("the argument of remove_process_set", numbers)
+    unregister(known for known in registered if known.process_set_id in numbers)
     return True

@@ -13,13 +13,15 @@ import torch
 
 from horosign import _kernels
 from horosign._collectives import objects, requests
+from horosign._distributed.scheduled import flush_all
 from horosign._errors import MismatchError
 from horosign._meetings import difference
 from horosign._process_sets import global_process_set, resolve
-from horosign._session import CPU, Own
+from horosign._session import CPU, Members, Own
 from horosign.optim._base import SignOptimizerBase
 
 Parameters = Mapping[str, torch.Tensor] | Iterable[torch.Tensor | tuple[str, torch.Tensor]]
+_Layout = tuple[str, tuple[int, ...], tuple[int, ...]]  # Dtype, shape and strides.
 
 
 def _by_label(params: Parameters) -> dict[str, torch.Tensor]:
@@ -36,6 +38,12 @@ def _by_label(params: Parameters) -> dict[str, torch.Tensor]:
         uses[label] += 1
         tensors[label if uses[label] == 1 else f"{label} ({uses[label]})"] = tensor
     return dict(sorted(tensors.items()))
+
+
+def _describe_root(root_rank: int, members: Members) -> dict[str, object]:
+    if root_rank not in members.ranks:
+        raise ValueError(f"root_rank is {root_rank!r}; pass a rank from 0 to {members.size - 1}")
+    return {"root_rank": int(root_rank)}
 
 
 def _broadcast_all(tensors: Iterable[torch.Tensor], root_rank: int, label: str) -> None:
@@ -65,10 +73,8 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     ranks' names, shapes or dtypes differ, all raise `MismatchError` and nothing changes.
     """
     session, members = resolve(global_process_set)
-    if root_rank not in members.ranks:
-        raise ValueError(f"root_rank is {root_rank!r}; pass a rank from 0 to {members.size - 1}")
+    description = _describe_root(root_rank, members)
     tensors = _by_label(params)
-    description: dict[str, object] = {"root_rank": int(root_rank)}
     distinct: dict[object, str] = {}  # Tied weights travel once.
     for label, tensor in tensors.items():
         is_dense = tensor.layout == torch.strided and tensor.numel()
@@ -81,6 +87,7 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
         )
     if text := difference(session, members, "broadcast_parameters", description):
         raise MismatchError(f"in broadcast_parameters, {text}; build the same model on every rank")
+    flush_all()
     chosen = (tensors[label] for label in distinct.values())
     real = (torch.view_as_real(t.detach()) if t.is_complex() else t for t in chosen)
     _broadcast_all(real, root_rank, "the tensors of broadcast_parameters")
@@ -93,14 +100,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file)
         self._tensors = tensors
 
-    def persistent_id(self, obj: object) -> tuple[str, tuple[int, ...]] | None:
+    def persistent_id(self, obj: object) -> _Layout | None:
         if (
             type(obj) is torch.Tensor
             and obj.layout == torch.strided
             and obj.dtype in _kernels.DTYPES
         ):
-            self._tensors.append(obj.detach().cpu())
-            return str(obj.dtype).removeprefix("torch."), tuple(obj.shape)
+            self._tensors.append(obj.detach().cpu().contiguous())
+            # Fused optimizers take it for granted that state is laid out like its parameter.
+            strides = torch.empty_like(obj, device="meta").stride()
+            return str(obj.dtype).removeprefix("torch."), tuple(obj.shape), strides
         return None
 
 
@@ -109,8 +118,9 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(data))
         self._tensors = tensors
 
-    def persistent_load(self, pid: Any) -> torch.Tensor:
-        self._tensors.append(torch.empty(pid[1], dtype=getattr(torch, pid[0]), device=CPU))
+    def persistent_load(self, pid: _Layout) -> torch.Tensor:
+        dtype, shape, strides = getattr(torch, pid[0]), pid[1], pid[2]
+        self._tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=CPU))
         return self._tensors[-1]
 
 
@@ -118,30 +128,57 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _load(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+def _states(
+    optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]
+) -> list[tuple[torch.Tensor, dict[str, Any]]]:
     keys = [key for group in state_dict["param_groups"] for key in group["params"]]
-    states = [
+    return [
         (parameter, state_dict["state"][key])
         for parameter, key in zip(_parameters(optimizer), keys, strict=False)
         if key in state_dict["state"]
     ]
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    if type(value) is dict:
+        return {key: _moved(item, device) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_moved(item, device) for item in value)
+    return value
+
+
+def _load(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
     if isinstance(optimizer, SignOptimizerBase):
-        for parameter, roots in states:
+        for parameter, roots in _states(optimizer, state_dict):
             own = optimizer.state.get(parameter, {})
             if own.get("step") == roots.get("step"):
                 roots.update({key: value for key, value in own.items() if key != "master"})
+    load_unconverted(optimizer, state_dict)
+
+
+def load_unconverted(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    """As `optimizer.load_state_dict`, but every value keeps its type and dtype."""
     for group, roots in zip(optimizer.param_groups, state_dict["param_groups"], strict=False):
         for key, value in group.items():
             if isinstance(value, torch.Tensor) and isinstance(roots.get(key), torch.Tensor):
                 roots[key] = roots[key].to(value.device)
+    # torch converts tensors to their parameter's dtype, and rebuilds whatever is iterable from its
+    # items, which garbles strings and fails for arrays and named tuples.
+    held_back = [
+        (parameter, key, roots.pop(key))
+        for parameter, roots in _states(optimizer, state_dict)
+        for key, value in list(roots.items())
+        if isinstance(value, Iterable) and not isinstance(value, torch.Tensor)
+    ]
     optimizer.load_state_dict(state_dict)
-    # torch converts state to its parameter's dtype, and takes strings for lists.
-    for parameter, roots in states:
+    for parameter, key, value in held_back:
+        optimizer.state[parameter][key] = _moved(value, parameter.device)
+    for parameter, roots in _states(optimizer, state_dict):
         own = optimizer.state[parameter]
         for key, value in roots.items():
-            if isinstance(value, str):
-                own[key] = value
-            elif isinstance(value, torch.Tensor) and own[key].dtype != value.dtype:
+            if isinstance(value, torch.Tensor) and own[key].dtype != value.dtype:
                 own[key] = value.to(own[key].device)
 
 
@@ -165,6 +202,16 @@ def broadcast_optimizer_state(
     If the root has no state, trainable parameters without a gradient are given zeros: sparse ones
     under `SparseAdam`, or for a sparse embedding of `model`.
     """
+    session, members = resolve(global_process_set)
+    description = _describe_root(root_rank, members)
+    for number, group in enumerate(optimizer.param_groups):
+        for place, parameter in enumerate(group["params"]):
+            description[f"parameter {place} of group {number}"] = str(list(parameter.shape))
+    if text := difference(session, members, "broadcast_optimizer_state", description):
+        raise MismatchError(
+            f"in broadcast_optimizer_state, {text}; build the same optimizer on every rank"
+        )
+    flush_all()
     tensors: list[torch.Tensor] = []
 
     def pickled() -> bytes:
@@ -174,8 +221,7 @@ def broadcast_optimizer_state(
 
     name = Own("broadcast_optimizer_state")
     data = objects.broadcast_pickle(pickled, root_rank, name, global_process_set)
-    is_root = resolve(global_process_set)[0].rank == root_rank
-    state_dict = None if is_root else _Unpickler(data, tensors).load()
+    state_dict = None if session.rank == root_rank else _Unpickler(data, tensors).load()
     _broadcast_all(tensors, root_rank, "the tensors of broadcast_optimizer_state")
     if state_dict is not None:
         _load(optimizer, state_dict)

@@ -70,6 +70,18 @@ Name = str | Own | None
 TensorSpec = tuple[int, Sequence[int], int, int]  # Dtype, shape, input and output address.
 
 
+def _checked(name: object) -> str:
+    if not isinstance(name, str) or len(name) > MAX_NAME_CHARACTERS:
+        raise ValueError(f"a name must be a string of up to {MAX_NAME_CHARACTERS} characters")
+    name.encode()  # Refuses a lone surrogate, with a ValueError.
+    return name
+
+
+def scoped(call: str, name: str | None) -> Own:
+    """The user's `name` for a `call` that is built on other collectives, apart from theirs."""
+    return Own(call, counted=True) if name is None else Own(f"{call} {_checked(name)!r}")
+
+
 class Pending:
     """An operation in flight. It holds the memory that the engine uses."""
 
@@ -114,6 +126,7 @@ class Session:
         self.epoch = object()
         self.tracing = False
         self.totals: Counter[str] = Counter()  # The part of comm_stats() that Python counts.
+        self.discards: Counter[int] = Counter()  # Of asynchronous ballots, by rank.
         self.seconds = {"pack": 0.0, "apply": 0.0}
 
         self._lock = threading.RLock()  # Guards the rest.
@@ -122,6 +135,7 @@ class Session:
         self._names: set[object] = set()
         self._counts: dict[object, int] = {}
         self._wreckage: list[object] = []
+        self._dead: list[int] | None = None
 
     def device_for(self, device: torch.device) -> torch.device:
         """Where the engine works on a tensor of `device`: the CPU, or the first GPU that it saw."""
@@ -153,17 +167,16 @@ class Session:
             label, counted, count = "", True, 0
         elif isinstance(name, Own):
             label, counted, count = name.label, name.counted, 0
-        elif isinstance(name, str) and len(name) <= MAX_NAME_CHARACTERS:
-            label, counted, count = name, False, -1
         else:
-            raise ValueError(f"a name must be a string of up to {MAX_NAME_CHARACTERS} characters")
+            label, counted, count = _checked(name), False, -1
         key = (kind, members.bitmap, label, count)
         with self._lock:
             if counted:
                 count = self._counts.get(key, 0)
-            elif key in self._names:
+            elif key in self._names and kind is not Kind.VERDICT:  # Those queue up.
+                taken = label if isinstance(name, Own) else f"{kind.name.lower()} {label!r}"
                 raise ValueError(
-                    f"rank {self.rank} already has {kind.name.lower()} {label!r} in flight; "
+                    f"rank {self.rank} already has {taken} in flight; "
                     "synchronize() that one first, or give this one another name"
                 )
             if len(self._in_flight) >= MAX_IN_FLIGHT:
@@ -194,7 +207,7 @@ class Session:
                 operation = pending.operation
                 assert operation is not None
                 if failure := operation.failure():
-                    pending.error = _ERRORS[failure](operation.error())
+                    pending.error = self._error(failure, operation.error())
                     if self.engine.fault():
                         # A transfer that was given up may still write to this memory.
                         self._wreckage.append(pending.held)
@@ -209,7 +222,23 @@ class Session:
     def fault(self) -> HorosignError | None:
         """The error that has ended the engine, if any."""
         fault = self.engine.fault()
-        return fault and _ERRORS[fault[0]](fault[1])
+        return fault and self._error(*fault)
+
+    def _error(self, failure: int, text: str) -> HorosignError:
+        if _ERRORS[failure] is RankLostError and (dead := self.dead_ranks()):
+            text = self.obituary(dead)
+        return _ERRORS[failure](text)
+
+    def dead_ranks(self) -> list[int]:
+        """The ranks whose death has ended the engine, where MPI can tell."""
+        with self._lock:
+            if self._dead is None and (fault := self.engine.fault()):
+                # The engine says this of a transfer that failed, and not of a silent rank.
+                self._dead = _mpi.dead_ranks(self.comm, True) if " is lost: " in fault[1] else []
+            return self._dead or []
+
+    def obituary(self, ranks: Sequence[int]) -> str:
+        return "; ".join(f"rank {r} on {self.hosts[r]} is lost: its process died" for r in ranks)
 
     def end_join(self) -> None:
         with self._lock:

@@ -12,17 +12,13 @@ import torch
 from horosign._collectives import requests
 from horosign._errors import HorosignError
 from horosign._process_sets import ProcessSet, global_process_set, resolve
-from horosign._session import CPU, Name, Own
+from horosign._session import CPU, Name, scoped
 
 
 def _as_tensor(data: bytes) -> torch.Tensor:
     if not data:
         return torch.empty(0, dtype=torch.uint8, device=CPU)
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
-
-
-def _name(call: str, name: str | None) -> Own:
-    return Own(call, counted=True) if name is None else Own(f"{call} {name!r}")
 
 
 def _unpicklable(rank: int, call: str) -> HorosignError:
@@ -59,7 +55,7 @@ def broadcast_object(
 ) -> Any:
     """Return the `obj` of `root_rank`, which may be anything that cloudpickle can carry."""
     data = broadcast_pickle(
-        lambda: cloudpickle.dumps(obj), root_rank, _name("broadcast_object", name), process_set
+        lambda: cloudpickle.dumps(obj), root_rank, scoped("broadcast_object", name), process_set
     )
     return obj if resolve(process_set)[0].rank == root_rank else pickle.loads(data)
 
@@ -68,13 +64,13 @@ def allgather_object(
     obj: Any, name: str | None = None, process_set: ProcessSet = global_process_set
 ) -> list[Any]:
     """Return every rank's `obj`, in rank order."""
-    ranks = resolve(process_set)[1].ranks
+    ranks, own_name = resolve(process_set)[1].ranks, scoped("allgather_object", name)
     data = b""
     try:
         data = cloudpickle.dumps(obj)
     finally:
         ((joined, lengths),) = requests.allgather(
-            [_as_tensor(data)], _name("allgather_object", name), process_set, wake=False
+            [_as_tensor(data)], own_name, process_set, wake=False
         ).wait()
     if 0 in lengths:
         raise _unpicklable(ranks[lengths.index(0)], "allgather_object")

@@ -59,10 +59,12 @@ class _Call:
     def _check(self, tensor: torch.Tensor) -> None:
         if not isinstance(tensor, torch.Tensor):
             raise self.error(f"was given a {type(tensor).__name__}; pass a tensor")
-        if tensor.layout != torch.strided:
-            raise self.error("was given a sparse tensor; use sparse_allreduce_async or to_dense()")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise self.error("needs a dense tensor; use to_dense(), or sparse_allreduce_async")
         if type(tensor) is not torch.Tensor and _torch.is_sharded(tensor):
             raise self.error("was given a sharded tensor; pass its local part")
+        if not tensor.is_meta and not tensor.data_ptr() and tensor.numel():
+            raise self.error("was given a tensor whose storage has been freed")
         reduces = self.kind in (Kind.ALLREDUCE, Kind.REDUCESCATTER)
         if tensor.dtype not in _kernels.DTYPES or (reduces and tensor.dtype is torch.bool):
             raise self.error(
@@ -76,6 +78,15 @@ class _Call:
         if tensor.is_contiguous() and not tensor.is_neg() and self.device == self.given_device:
             return tensor
         return self.empty(tensor).copy_(tensor.detach())
+
+    def copy_overlapping_inputs(self) -> None:
+        """Memory that is in a group twice, as tied weights are, must not be reduced twice."""
+        end = 0
+        for start, index in sorted((t.data_ptr(), i) for i, t in enumerate(self.inputs)):
+            tensor = self.inputs[index]
+            if start < end:
+                self.inputs[index] = tensor.detach().clone()
+            end = max(end, start + tensor.nbytes)
 
     def empty(self, like: torch.Tensor, shape: Sequence[int] | None = None) -> torch.Tensor:
         return torch.empty(
@@ -188,6 +199,8 @@ def allreduce(
 
 
 def _reduced(call: _Call, in_place: bool, setup: Callable[[_core.Operation], None]) -> Pending:
+    if in_place and len(call.inputs) > 1:
+        call.copy_overlapping_inputs()
     outputs = call.inputs if in_place else [call.empty(tensor) for tensor in call.inputs]
     pending = call.into(outputs, in_place, setup)
     call.session.count_fp32_allreduce(call.members, sum(map(torch.numel, outputs)))
@@ -253,10 +266,16 @@ def broadcast(
 
 
 def allgather(
-    tensors: Tensors, name: Name, process_set: ProcessSet, *, wake: bool = True
+    tensors: Tensors,
+    name: Name,
+    process_set: ProcessSet,
+    *,
+    wake: bool = True,
+    for_op: int | None = None,
 ) -> Pending:
-    """Gives a `Gathered` for each tensor."""
-    return _Call(Kind.ALLGATHER, tensors, name, process_set, wake).gathered()
+    """Gives a `Gathered` for each tensor. Ranks that go on to reduce them must agree `for_op`."""
+    call = _Call(Kind.ALLGATHER, tensors, name, process_set, wake)
+    return call.gathered(None if for_op is None else call.reducing(Reduce(for_op)))
 
 
 def alltoall(
@@ -271,7 +290,7 @@ def alltoall(
         splits = [rows // size] * size
     given = splits.tolist() if isinstance(splits, torch.Tensor) else splits
     try:
-        counts = [operator.index(count) for count in given if not isinstance(count, bool)]
+        counts = [-1 if isinstance(count, bool) else operator.index(count) for count in given]
     except TypeError:
         counts = []
     if len(counts) != size or min(counts) < 0 or sum(counts) > rows:
