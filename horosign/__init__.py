@@ -8,6 +8,7 @@
 """
 
 from horosign import optim, signs
+from horosign._checkpoint import load_checkpoint, save_checkpoint
 from horosign._collectives.handles import barrier, join, poll, synchronize
 from horosign._collectives.objects import allgather_object, broadcast_object
 from horosign._collectives.options import Adasum, Average, MajorityVote, Max, Min, Product, Sum
@@ -46,6 +47,7 @@ from horosign._collectives.votes import (
 )
 from horosign._compression import Compression
 from horosign._distributed.optimizer import DistributedOptimizer
+from horosign._distributed.schedules import Async, Delayed
 from horosign._errors import (
     HorosignError,
     HorovodInternalError,
@@ -87,9 +89,11 @@ from horosign.runner import run
 
 __all__ = [
     "Adasum",
+    "Async",
     "Average",
     "CommStats",
     "Compression",
+    "Delayed",
     "DistributedOptimizer",
     "HorosignError",
     "HorovodInternalError",
@@ -143,6 +147,7 @@ __all__ = [
     "is_homogeneous",
     "is_initialized",
     "join",
+    "load_checkpoint",
     "local_rank",
     "local_size",
     "majority_vote",
@@ -161,6 +166,7 @@ __all__ = [
     "remove_process_set",
     "rocm_built",
     "run",
+    "save_checkpoint",
     "shutdown",
     "signs",
     "size",
@@ -169,3 +175,8 @@ __all__ = [
     "stop_timeline",
     "synchronize",
 ]
+
+# Last, because horosign.torch takes every name above from this module.
+from horosign.torch import elastic
+
+__all__ += ["elastic"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import dataclasses
 import os
@@ -11,7 +12,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.metadata import version
 from types import TracebackType
 from typing import TYPE_CHECKING, Literal, NoReturn
@@ -53,7 +54,13 @@ def init(
             raise ValueError('process_sets must be a list of ProcessSet objects, or "dynamic"')
         settings = read_settings(os.environ)
         _mpi.start()
-        _watch_process(survivable=settings.min_np > 0)
+        _watch_process()
+        if settings.min_np and not _mpi.survives_deaths():
+            raise HorosignError(
+                "HOROSIGN_MIN_NP is set, but MPI was started without ULFM, its fault tolerance, so "
+                "no rank would outlive another; start the job with `horosignrun --min-np` on Open "
+                "MPI 5, or unset the variable and use --max-restarts with checkpoints"
+            )
         close_last_session()
         open_session(_mpi.communicator(comm), sets, settings)
         if ignored := ignored_variables(os.environ):
@@ -126,6 +133,19 @@ def close_last_session() -> HorosignError | None:
     return fault
 
 
+@contextlib.contextmanager
+def ending_job_after(seconds: float, error: HorosignError) -> Iterator[None]:
+    """A deadline for MPI calls that nothing can interrupt."""
+    assert _process is not None
+    timer = threading.Timer(seconds, _process.end_job, [error])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def _keep_for_ever(session: Session) -> None:
     """Never destroy `session`: MPI may still hold its buffers, or a fork lost its thread."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
@@ -134,12 +154,12 @@ def _keep_for_ever(session: Session) -> None:
 class _Process:
     """What the first `init()` arranges for the rest of the process's life."""
 
-    def __init__(self, survivable: bool) -> None:
+    def __init__(self) -> None:
         from mpi4py import MPI
 
         self._world = MPI.COMM_WORLD
         self._rank, self._size = self._world.rank, self._world.size
-        self._survivable = survivable
+        self._survivable = _mpi.survives_deaths()
         self._earlier_hook = sys.excepthook
         sys.excepthook = self._on_exception
         atexit.register(self._at_exit)
@@ -181,7 +201,10 @@ class _Process:
             return
         try:
             shutdown()
+            session = _last
             fault: BaseException | None = close_last_session()
+            if session is not None and session.dead_ranks():
+                fault = None  # This rank has done its part; the launcher counts how many have.
         except KeyboardInterrupt as interrupt:
             fault = interrupt
         if fault is not None:
@@ -206,6 +229,6 @@ class _Process:
 _process: _Process | None = None
 
 
-def _watch_process(survivable: bool) -> None:
+def _watch_process() -> None:
     global _process
-    _process = _process or _Process(survivable)
+    _process = _process or _Process()

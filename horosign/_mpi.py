@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
 
 _SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "RANK")
+
+# MPI may fail an operation a moment before it can say whose death was the cause.
+_NEWS_SECONDS = 1.0
 
 _finalizes = False
 
@@ -67,6 +71,28 @@ def start() -> None:
         )
 
 
+def survives_deaths() -> bool:
+    """Whether MPI was started with ULFM, so that a rank's death does not end the job."""
+    from mpi4py import MPI
+
+    is_on = os.getenv("OMPI_MCA_mpi_ft_enable", "").lower() in ("1", "true")  # noqa: SIM112
+    name, version = MPI.get_vendor()
+    return is_on and name == "Open MPI" and version >= (5,)
+
+
+def dead_ranks(comm: Intracomm, expected: bool = False) -> list[int]:
+    """The ranks of `comm` that MPI knows to be dead. If one is `expected`, waits for the news."""
+    from mpi4py import MPI
+
+    if MPI.Is_finalized() or not survives_deaths():
+        return []
+    deadline = time.monotonic() + (_NEWS_SECONDS if expected else 0)
+    while not (dead := comm.Get_failed()).size and time.monotonic() < deadline:
+        MPI.COMM_SELF.Iprobe()  # News arrives only inside MPI's calls.
+        time.sleep(0.001)
+    return sorted(dead.Translate_ranks(None, comm.group))
+
+
 def communicator(given: Intracomm | Sequence[int] | None) -> Intracomm:
     """A communicator of our own, over the ranks that `init` was given."""
     from mpi4py import MPI
@@ -77,7 +103,8 @@ def communicator(given: Intracomm | Sequence[int] | None) -> Intracomm:
     if given is not None and (isinstance(given, str) or not isinstance(given, Sequence)):
         raise ValueError(f"comm is {given!r}; pass an mpi4py communicator or a list of ranks")
     if not given:
-        return world.Dup()
+        # A duplicate would need the dead ranks too.
+        return world.Shrink() if survives_deaths() else world.Dup()
     ranks = list(given)
     if len(set(ranks)) < len(ranks) or not set(ranks) <= set(range(world.size)):
         raise ValueError(f"comm is {ranks}; list distinct ranks from 0 to {world.size - 1}")
@@ -106,5 +133,7 @@ def finalize() -> None:
     """End MPI, if it was `start` that imported it."""
     from mpi4py import MPI
 
-    if _finalizes and not MPI.Is_finalized():
+    # After a death, ranks that are still recovering would wait for one that sits in MPI_Finalize.
+    # A plain exit they take for another death.
+    if _finalizes and not MPI.Is_finalized() and not dead_ranks(MPI.COMM_WORLD):
         MPI.Finalize()

@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 from horosignrun._errors import JobFailed
+from horosignrun.variables import HOPELESS
 
 _FATAL = re.compile(r"horosign: fatal: rank \d+ on \S+: (.*)")
 _CONSEQUENCE = re.compile(r"[\w.]+: (rank \d+ on \S+ (?:has shut down|does not answer|is lost).*)")
@@ -104,7 +105,8 @@ class Outcome:
             return bool(self.failed)
         # MPI shrinks only dead ranks away, and would wait for a frozen one for ever.
         frozen = any("does not answer" in (r.only_noticed or "") for r in self.failed.values())
-        return frozen or self.left < self._min_ranks or self._lost_at_start
+        hopeless = any(HOPELESS in rank.error for rank in self.failed.values())
+        return frozen or hopeless or self.left < self._min_ranks or self._lost_at_start
 
     @property
     def _lost_at_start(self) -> bool:

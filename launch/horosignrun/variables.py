@@ -1,6 +1,9 @@
-"""Horovod's tuning variables that mean nothing to horosign."""
+"""What the launcher and the library both know: idle tuning variables, and a rank's last word."""
 
 from collections.abc import Mapping
+
+# In a rank's fatal error, these words end the job even if --min-np would let the others go on.
+HOPELESS = "the job cannot go on"
 
 _IGNORED = frozenset(
     f"HOROVOD_{suffix}"

@@ -1,0 +1,100 @@
+"""Replacing the session by a new one among the ranks that are alive."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from typing import TYPE_CHECKING
+
+from horosign import _lifecycle, _log, _mpi, _process_sets, _session
+from horosign._errors import HorosignError, RankLostError
+from horosign._session import Kind, Own, Session
+from horosignrun.variables import HOPELESS
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+
+def regroup() -> int:
+    """Build the engine again, with ranks renumbered in their order. Returns how many were lost.
+
+    Every living rank must call it. If they cannot go on it raises, and if they have not all come
+    within the timeout it ends the job, since MPI's calls for this cannot be interrupted.
+    """
+    old = _session.current()
+    settings = old.settings
+    if old.fault() is None:
+        _close_together(old)
+    fault = old.fault()
+    if isinstance(fault, RankLostError) and not settings.min_np:
+        raise RankLostError(
+            f"{fault}. Only `horosignrun --min-np` lets elastic.run go on without a dead rank, and "
+            "--max-restarts starts a failed job again"
+        ) from None
+    too_late = RankLostError(
+        f"{fault or 'elastic.run is starting over'}; {HOPELESS}, as the living ranks did not all "
+        f"regroup within {settings.timeout_seconds:g} s (HOROSIGN_TIMEOUT_SECONDS)"
+    )
+    with _lifecycle.ending_job_after(settings.timeout_seconds, too_late):
+        lost = _reopen(old, fault)
+    if lost:
+        names = ", ".join(f"rank {rank} on {old.hosts[rank]}" for rank in lost)
+        _log.say(f"lost {names}; going on from the last commit with {len(old.hosts) - len(lost)}")
+    return len(lost)
+
+
+def _close_together(session: Session) -> None:
+    """Stop an engine that still works. Leaving releases the ranks that wait for this one."""
+    # A rank that leaves for good does not submit this, so the others learn not to wait for it.
+    roll_call = session.submit(Kind.BARRIER, session.everyone, Own("the restart of elastic.run"))
+    session.engine.close()
+    if session.fault() is None:
+        roll_call.wait()
+
+
+def _reopen(old: Session, fault: HorosignError | None) -> list[int]:
+    from mpi4py import MPI
+
+    least = old.settings.min_np
+    settings = dataclasses.replace(old.settings, timeline=_next_path(old.settings.timeline))
+    sets = [(s, s.process_set_id, s.ranks or []) for s in _process_sets.registered]
+    everyone = old.comm.group
+    comm: Intracomm = old.comm
+    is_broken = fault is not None
+    while True:
+        if least and is_broken:
+            comm.Revoke()
+        comm = comm.Shrink() if least else comm.Dup()
+        places = everyone.Translate_ranks(None, comm.group)
+        lost = [rank for rank, place in enumerate(places) if place == MPI.UNDEFINED]
+        if lost and comm.size < least:
+            raise RankLostError(
+                f"{old.obituary(lost)}; {HOPELESS}, as {comm.size} rank(s) are left and --min-np "
+                f"is {least}"
+            ) from None
+        _lifecycle.close_last_session()
+        _process_sets.unregister(_process_sets.registered)
+        try:
+            _lifecycle.open_session(comm, [], settings)
+            break
+        except MPI.Exception:
+            # Another rank has died. Those that did not notice in time will come back to this
+            # communicator, through the fault that revoking it gives their new engines.
+            if not least:
+                raise
+            is_broken = True
+    for process_set, number, ranks in sets:
+        if number:
+            process_set._register(number, [places[r] for r in ranks if r not in lost], comm.rank)
+    return lost
+
+
+def _next_path(timeline: str | None) -> str | None:
+    """Each session has a trace of its own: t.json, t.restart1.json, t.restart2.json."""
+    if timeline is None:
+        return None
+    if match := re.fullmatch(r"(.*\.restart)(\d+)(\.[^./]*|)", timeline, re.DOTALL):
+        return f"{match[1]}{int(match[2]) + 1}{match[3]}"
+    stem, suffix = os.path.splitext(timeline)
+    return f"{stem}.restart1{suffix}"

@@ -1,0 +1,103 @@
+"""The loop that calls a training function again after a fault."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from horosign import _log, _session
+from horosign._elastic.regroup import regroup
+from horosign._elastic.state import State
+from horosign._errors import HorosignError, HostsUpdatedInterrupt, MismatchError, NonFiniteError
+from horosign._session import Kind, Own
+from horosignrun.variables import HOPELESS
+
+_State = TypeVar("_State", bound=State)
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+# With no commit and no lost rank in between, this many failures show that retrying does not help.
+_MOST_FRUITLESS = 3
+
+_resets = 0  # In this process.
+
+
+def run(
+    func: Callable[Concatenate[_State, _Arguments], _Result],
+) -> Callable[Concatenate[_State, _Arguments], _Result]:
+    """Make `func(state, ...)` start over from its last `state.commit()` after a fault.
+
+    >>> @hs.elastic.run
+    ... def train(state):
+    ...     for state.step in range(state.step, 1000):
+    ...         state.commit()
+    ...         take_step()
+    >>> train(hs.elastic.TorchState(model, optimizer, step=0))
+
+    Every rank calls the result. It syncs the state from rank 0 and calls `func`. On a
+    `HorosignError` it builds the engine again, restores the state, calls `state.on_reset()` and
+    starts over; under `horosignrun --min-np` that is without the ranks that have died, so `rank()`
+    and `size()` may change. `HostsUpdatedInterrupt` does the same without the restore.
+
+    `MismatchError` and `NonFiniteError` pass through, and so does the third failure with neither
+    a commit nor a lost rank in between. Past HOROSIGN_RESET_LIMIT it raises `RuntimeError`.
+    """
+
+    @functools.wraps(func)
+    def wrapper(state: _State, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        skips_sync, is_reset, failures = False, False, 0
+        while True:
+            commits = state._commits
+            try:
+                if is_reset:
+                    state.on_reset()
+                if not skips_sync:
+                    state.sync()
+                result = func(state, *args, **kwargs)
+                _finish_together()
+                return result
+            except (MismatchError, NonFiniteError):
+                raise
+            except HorosignError as error:
+                failures = 1 if state._commits != commits else failures + 1
+                has_deaths = bool(_session.current().dead_ranks())
+                if failures >= _MOST_FRUITLESS and not has_deaths:
+                    raise
+                _count_reset(error)
+                if not has_deaths:
+                    _log.say(f"going back to the last commit after {type(error).__name__}: {error}")
+                # Restoring comes second, as until then the old engine may write to the tensors.
+                try:
+                    failures = 0 if regroup() else failures
+                finally:
+                    state.restore()
+                skips_sync = False
+            except HostsUpdatedInterrupt as interrupt:
+                _count_reset(interrupt)
+                skips_sync = interrupt.skip_sync
+                if regroup():  # A rank has died meanwhile, and the others may have gone back.
+                    state.restore()
+                    skips_sync = False
+            is_reset = True
+
+    return wrapper
+
+
+def _count_reset(cause: Exception) -> None:
+    global _resets
+    limit = _session.current().settings.reset_limit
+    if limit is not None and _resets >= limit:
+        raise RuntimeError(
+            f"{HOPELESS}, as elastic.run has used up its {limit} reset(s) (--reset-limit, "
+            f"HOROSIGN_RESET_LIMIT); the last cause was {type(cause).__name__}: {cause}"
+        ) from cause
+    _resets += 1
+
+
+def _finish_together() -> None:
+    """A death in the last step may reach only some ranks, which then need the others to recover."""
+    session = _session.active
+    if session is not None and session.settings.min_np:
+        name = Own("the end of elastic.run")
+        session.submit(Kind.BARRIER, session.everyone, name, wake=False).wait()

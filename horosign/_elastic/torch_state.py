@@ -1,0 +1,97 @@
+"""The state of a PyTorch training loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from horosign._collectives.objects import broadcast_object
+from horosign._distributed.optimizer import Wrapper
+from horosign._distributed.voting import Voting
+from horosign._elastic.sampler import ElasticSampler
+from horosign._elastic.state import Keeper, ObjectState
+from horosign._queries import rank
+from horosign._replicas import broadcast_optimizer_state, broadcast_parameters
+
+
+class _ModuleKeeper(Keeper):
+    def load(self, snapshot: Any) -> None:
+        self.kept.load_state_dict(snapshot)
+        self.kept.zero_grad()  # They are the gradients of a step that is being undone.
+
+    def sync(self, from_root: Callable[[Any], Any]) -> None:
+        entries = self.kept.state_dict()
+        tensors = {key: value for key, value in entries.items() if isinstance(value, torch.Tensor)}
+        broadcast_parameters(tensors, root_rank=0)
+        # What a module's get_extra_state() adds reaches it only through a load.
+        entries.update(from_root({k: value for k, value in entries.items() if k not in tensors}))
+        self.kept.load_state_dict(entries)
+
+
+class _OptimizerKeeper(Keeper):
+    def _counter(self) -> Voting | None:
+        """The vote on another optimizer's gradients, which counts commits outside its state_dict.
+
+        SignAdamW's carry is not kept: only a collective could gather it, and a load zeroes it.
+        """
+        driver = self.kept._driver if isinstance(self.kept, Wrapper) else None
+        counts = isinstance(driver, Voting) and driver.is_member and not driver.rule._moves_weights
+        return driver if counts and isinstance(driver, Voting) else None
+
+    def _counts(self) -> dict[str, Any]:
+        return counter.shared_state() if (counter := self._counter()) else {}
+
+    def _load_counts(self, counts: dict[str, Any]) -> None:
+        if counts and (counter := self._counter()):
+            counter.load_shared_state(counts)
+
+    def snapshot(self) -> Any:
+        return super().snapshot(), self._counts()
+
+    def load(self, snapshot: Any) -> None:
+        super().load(snapshot[0])
+        self._load_counts(snapshot[1])
+        self.kept.zero_grad()
+
+    def sync(self, from_root: Callable[[Any], Any]) -> None:
+        unset = [p for group in self.kept.param_groups for p in group["params"] if p.grad is None]
+        broadcast_optimizer_state(self.kept, root_rank=0)
+        for parameter in unset:  # Zeros would let weight decay move a parameter that is not used.
+            parameter.grad = None
+        self._load_counts(from_root(self._counts()))
+
+
+class TorchState(ObjectState):
+    """The model, the optimizer and whatever else a training loop must roll back.
+
+    >>> state = hs.elastic.TorchState(model, optimizer, sampler=sampler, epoch=0)
+
+    Each keyword becomes an attribute, and is saved at once. Modules, optimizers, samplers,
+    schedulers and anything else with a `state_dict` and a `load_state_dict` are restored and synced
+    in place; other values are replaced. `restore` also clears the gradients.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(broadcast_object, rank, model=model, optimizer=optimizer, **kwargs)
+
+    def _keeper(self, value: object) -> Keeper | None:
+        if isinstance(value, torch.nn.Module):
+            return _ModuleKeeper(value)
+        if isinstance(value, torch.optim.Optimizer):
+            return _OptimizerKeeper(value)
+        if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
+            return Keeper(value)
+        return None
+
+    def on_reset(self) -> None:
+        for name in self._names:
+            if isinstance(sampler := getattr(self, name), ElasticSampler):
+                sampler.reset()
+        super().on_reset()

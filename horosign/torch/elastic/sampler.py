@@ -1,0 +1,5 @@
+"""The elastic sampler, under Horovod's module name."""
+
+from horosign._elastic.sampler import ElasticSampler
+
+__all__ = ["ElasticSampler"]
