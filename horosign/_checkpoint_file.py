@@ -1,0 +1,94 @@
+"""A checkpoint on disk: written whole or not at all, and believed only once it is checked."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+FORMAT = "horosign checkpoint"
+VERSION = 1
+
+Part = dict[str, Any]  # One rank's "state", "shared" and "random"; docs/training.md has the layout.
+
+
+@contextlib.contextmanager
+def _with_checksums() -> Iterator[None]:
+    """Newer releases of torch can be told to leave out the checksums that `read` relies on."""
+    if getattr(torch.serialization, "get_crc32_options", lambda: True)():
+        yield
+        return
+    torch.serialization.set_crc32_options(True)
+    try:
+        yield
+    finally:
+        torch.serialization.set_crc32_options(False)
+
+
+def write(path: Path, kinds: dict[str, Any], parts: list[Part]) -> None:
+    path = path.resolve()  # A link stays a link.
+    # One name, so that what a killed job left behind does not pile up.
+    partial = path.with_name(f"{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    try:
+        with partial.open("xb") as file, _with_checksums():
+            torch.save({"format": FORMAT, "version": VERSION, "kinds": kinds, "ranks": parts}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except RuntimeError as error:
+        # After a failed write, torch fails again to close its archive, which hides the cause.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)  # Or a power cut could undo the rename.
+    finally:
+        os.close(folder)
+
+
+def read(path: Path) -> tuple[dict[str, Any], list[Part]]:
+    """The kinds and the parts, whose tensors are mapped rather than read."""
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            raise ValueError("it is empty, or not a horosign checkpoint; check the path")
+        # torch.load does not look at its archive's checksums.
+        try:
+            with zipfile.ZipFile(file) as archive:
+                is_whole = archive.testzip() is None
+        except Exception:  # Damaged headers fail in many ways.
+            is_whole = False
+    if not is_whole:
+        raise ValueError("it is truncated or damaged; copy it again, or use an earlier one")
+    foreign = ValueError(
+        "hs.save_checkpoint did not write it; open a file of torch.save with torch.load"
+    )
+    try:
+        content = torch.load(str(path), map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:
+        raise foreign from error
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise foreign
+    if content.get("version") != VERSION:
+        raise ValueError(
+            f"it has format version {content.get('version')}, and this horosign reads version "
+            f"{VERSION}; upgrade horosign"
+        )
+    kinds, parts = content.get("kinds"), content.get("ranks")
+    if not (
+        isinstance(kinds, dict)
+        and isinstance(parts, list)
+        and parts
+        and all(isinstance(p, dict) and p.keys() == {"state", "shared", "random"} for p in parts)
+        and all(part["state"].keys() == kinds.keys() for part in parts)
+    ):
+        raise ValueError("parts of it are missing, as if it was edited; use the original")
+    return kinds, parts
