@@ -26,6 +26,15 @@ SLOT = np.dtype(
     + [(name, "i8") for name in ("numel", "first_word", "zero_negative")]
     + [(name, "f8") for name in ("beta1", "beta2", "eps", "bias1", "bias2", "lr", "decay")]
 )
+TRACK = np.dtype(
+    [
+        ("weight", "u8"),
+        ("shared", "u8"),
+        ("numel", "i8"),
+        ("first_word", "i8"),
+        ("moves", "f8", (3, 2)),
+    ]
+)
 
 Slots = npt.NDArray[np.void]
 

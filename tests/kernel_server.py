@@ -15,7 +15,7 @@ import pytest
 import jobs
 
 DEVICE = os.environ.get("HOROSIGN_TEST_DEVICE", "cpu")
-KERNELS = ("cast", "commit", "unpack", "tally", "count", "compare", "reduce", "copy")
+KERNELS = ("cast", "commit", "unpack", "tally", "count", "compare", "reduce", "copy", "advance")
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 CALL_SECONDS = 120
 

@@ -120,6 +120,23 @@ def apply_verdict(weight, master, verdict, lr, decay, dtype):
     return rounded(w, dtype), w
 
 
+@quiet
+def advance(weight, shared, placed, verdict, local, dtype):
+    """The new weight, the new shared weight, and where the old weight had been edited.
+
+    Each of the three moves is (signs, lr, decay), or None.
+    """
+    real = arithmetic_type(dtype)
+
+    def moved(w, move):
+        return w if move is None else w * real(move[2]) - real(move[1]) * move[0].astype(real)
+
+    held = rounded(moved(shared, placed), dtype)
+    edited = (held != weight) | (np.signbit(held) != np.signbit(weight))
+    shared = moved(np.where(edited, weight.astype(real), shared), verdict)
+    return rounded(moved(shared, local), dtype), shared, edited
+
+
 class Training:
     """One parameter under "SignSGD", "Signum", "Lion" or "SignAdamW", on all ranks at once.
 
@@ -157,18 +174,30 @@ class Training:
         assert len(gradients) == self.ranks
         if all(g is None for g in gradients):
             return self.weight
-        gradients = [self.zeros if g is None else g.astype(self.zeros.dtype) for g in gradients]
-        values, self.states = zip(*map(self._rule, gradients, self.states), strict=True)
-        if self.optimizer == "SignAdamW":
-            verdict, self.carry = tally_with_carry([ballot(x) for x in values], self.carry)
-        else:
-            verdict = vote(values, self.abstain, self.commits)
+        verdict = self._tally(self._cast(gradients))
         decay = 1 - self.lr * self.weight_decay
         self.weight, self.master = apply_verdict(
             self.weight, self.master, verdict, self.lr, decay, self.dtype
         )
-        self.commits += 1
         return self.weight
+
+    def _cast(self, gradients):
+        """Commit every rank's state, and return the ballots."""
+        gradients = [self.zeros if g is None else g.astype(self.zeros.dtype) for g in gradients]
+        values, self.states = zip(*map(self._rule, gradients, self.states), strict=True)
+        zeros = [
+            0 if self.abstain else zero_vote(r, self.ranks, self.commits) for r in range(self.ranks)
+        ]
+        self.commits += 1
+        return list(
+            map(ballot, values, [1] * self.ranks if self.optimizer == "SignAdamW" else zeros)
+        )
+
+    def _tally(self, ballots):
+        if self.optimizer != "SignAdamW":
+            return tally(ballots)
+        verdict, self.carry = tally_with_carry(ballots, self.carry)
+        return verdict
 
     def _rule(self, g, state):
         if self.optimizer == "SignSGD":
@@ -179,6 +208,39 @@ class Training:
             return momentum_rule(g, state, *self.betas)
         biases = [1 - beta ** (self.commits + 1) for beta in self.betas]
         return adamw_rule(g, state, *self.betas, self.eps, *biases)
+
+
+class DelayedTraining(Training):
+    """As Training, under hs.Delayed after its warm-up. `weights` holds each rank's."""
+
+    def __init__(self, *arguments, warmup_steps=0, local_update=True, **options):
+        super().__init__(*arguments, **options)
+        self.warmup_steps, self.local_update = warmup_steps, local_update
+        self.weights, self.outstanding = [self.weight] * self.ranks, None
+
+    def step(self, gradients):
+        """Returns each rank's new weight."""
+        if self.warmup_steps:
+            self.warmup_steps -= 1
+            self.weights = [super().step(gradients)] * self.ranks
+            return self.weights
+        self.flush()
+        if all(g is None for g in gradients):
+            return self.weights
+        ballots = self._cast(gradients)
+        rates = self.lr, 1 - self.lr * self.weight_decay
+        self.outstanding = self._tally(ballots), *rates
+        for rank, gradient in enumerate(gradients):
+            if self.local_update and gradient is not None:
+                own = ballots[rank], *rates
+                self.weights[rank] = apply_verdict(self.weight, self.master, *own, self.dtype)[0]
+        return self.weights
+
+    def flush(self):
+        if move := self.outstanding:
+            self.weight, self.master = apply_verdict(self.weight, self.master, *move, self.dtype)
+        self.weights, self.outstanding = [self.weight] * self.ranks, None
+        return self.weight
 
 
 _COMBINE = {

@@ -230,6 +230,38 @@ def test_commit_stores_the_state_and_moves_the_weights(server, rng, dtype, rule)
                 assert_same(master, moved[1])
 
 
+@each_float
+def test_advance_replaces_the_local_step_and_flags_just_the_edited_tensors(server, rng, dtype):
+    bucket = Bucket(rng, dtype, "sign")
+    for offsets, two_bit in zip(OFFSETS, (True, False, True), strict=True):
+        signs = [bucket.verdicts(rng, two_bit) for _ in range(3)]
+        tracks, expected, word = [], [], 1
+        for i, t in enumerate(bucket.tensors):
+            moves = [
+                None if rng.random() < 0.2 else (s[i], t.lr * (1 + k), t.decay)
+                for k, s in enumerate(signs)
+            ]
+            shared = awkward(rng, t.numel, t.real)
+            if t.real != dtype:
+                shared = np.where(rng.random(t.numel) < 0.5, shared, t.weight.astype(t.real))
+            weight = ref.rounded(shared, dtype)
+            weight = ref.advance(weight, shared, None, None, moves[0], dtype)[0]
+            if i % 3 == 0:
+                weight[-1:] = -weight[-1:]
+            expected.append(ref.advance(weight, shared, *moves, dtype))
+            factors = tuple((0.0, 1.0) if move is None else move[1:] for move in moves)
+            tracks.append((stored(weight, dtype), shared.copy(), t.numel, word, factors))
+            word += -(-t.numel // 64) + 1
+        flags = np.full(len(tracks), 7, np.int32)
+        bits = tuple(bucket.planes(own, two_bit) for own in signs)
+        server.call("advance", tracks, bucket.codes[0], bits, flags, offsets=offsets)
+        for track, (weight, shared, _) in zip(tracks, expected, strict=True):
+            assert_same(loaded(track[0], dtype), weight)
+            assert_same(track[1], shared)
+        edited = [i % 3 == 0 and t.numel > 0 for i, t in enumerate(bucket.tensors)]
+        assert flags.tolist() == [1 if is_edited else 7 for is_edited in edited]
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_16_bit_weight_is_read_and_rounded_exactly(server, rng, dtype):
     """Halving makes ties among denormals, 1.5 among normal numbers, and the largest overflow."""

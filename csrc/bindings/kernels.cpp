@@ -33,6 +33,16 @@ void commit(const Kernels& kernels, const Table& table, Planes verdict, Address 
   kernels.commit(bucket(table), bits(verdict), pointer(stream));
 }
 
+void advance(const Kernels& kernels, const Table& table,
+             const std::array<Planes, Track::kMoves>& planes, Address edited, Address stream) {
+  const auto& [tracks, count, dtype, rule] = table;
+  kernels.advance({pointer<Track>(tracks),
+                   count,
+                   static_cast<DType>(dtype),
+                   {bits(planes[0]), bits(planes[1]), bits(planes[2])}},
+                  pointer<int32_t>(edited), pointer(stream));
+}
+
 void unpack(const Kernels& kernels, const Table& table, Planes planes, Address stream) {
   kernels.unpack(bucket(table), bits(planes), pointer(stream));
 }
@@ -71,6 +81,7 @@ void bind_kernels(py::module_& module) {
   py::class_<Kernels>(module, "Kernels")
       .def("cast", &cast, without_gil)
       .def("commit", &commit, without_gil)
+      .def("advance", &advance, without_gil)
       .def("unpack", &unpack, without_gil)
       .def("tally", &tally, without_gil)
       .def("count", &count, without_gil)

@@ -24,6 +24,11 @@ class Kernels {
   // longer equals its rounded master, bit for bit, replaces the master first.
   virtual void commit(const Bucket& bucket, Bits verdict, Stream stream) const = 0;
 
+  // Applies the verdict to the shared weights, and sets each weight to its shared one plus the
+  // local step. A weight that differs in any bit from its shared one plus the placed step has been
+  // edited: it replaces the shared one first, and sets edited[i] to 1 for its tensor.
+  virtual void advance(const Tracks& tracks, int32_t* edited, Stream stream) const = 0;
+
   // Writes -1, +0 or +1 to each slot's `weight`.
   virtual void unpack(const Bucket& bucket, Bits bits, Stream stream) const = 0;
 

@@ -99,6 +99,41 @@ HOROSIGN_INLINE V step(V weight, V verdict, const Factors<T>& f) {
   return weight * f.decay - f.lr * verdict;
 }
 
+// A Track's moves, each rounded once.
+template <class T>
+struct Moves {
+  T lr[Track::kMoves], decay[Track::kMoves];
+  bool is_made[Track::kMoves];
+};
+
+template <class T>
+HOROSIGN_INLINE Moves<T> moves_of(const Track& track) {
+  Moves<T> moves{};
+  for (int k = 0; k < Track::kMoves; ++k) {
+    moves.lr[k] = T(track.moves[k].lr);
+    moves.decay[k] = T(track.moves[k].decay);
+    moves.is_made[k] = track.moves[k].lr != 0 || track.moves[k].decay != 1;
+  }
+  return moves;
+}
+
+// Advances `weight` and `shared`, and returns lanes that are not 0 where the weight was edited.
+// `signs` holds -1, +0 or +1 for each move, and +0 for one that is not made.
+template <class F, class Raw, class V, class T>
+HOROSIGN_INLINE auto advance_element(Raw& weight, V& shared, const V* signs,
+                                     const Moves<T>& moves) {
+  using U = typename F::Lanes::template Of<std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>>;
+  Factors<T> f[Track::kMoves] = {};
+  HOROSIGN_UNROLL
+  for (int k = 0; k < Track::kMoves; ++k) f[k].lr = moves.lr[k], f[k].decay = moves.decay[k];
+  const V wide = F::widen(weight);
+  const V expected = F::round(step(shared, signs[Track::kPlaced], f[Track::kPlaced]));
+  const U edit = bit_cast<U>(expected) ^ bit_cast<U>(wide);
+  shared = step(edit == 0 ? shared : wide, signs[Track::kVerdict], f[Track::kVerdict]);
+  weight = F::narrow(step(shared, signs[Track::kLocal], f[Track::kLocal]));
+  return edit;
+}
+
 // The three stages of a Reduction: start() each source, combine() them in order, finish().
 template <class F>
 class Reducer {

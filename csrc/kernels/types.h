@@ -75,6 +75,31 @@ struct Bucket {
   Rule rule;
 };
 
+// One tensor under a delayed schedule, whose weight is a shared weight plus a local step. Every
+// field takes eight bytes, as in a Slot.
+struct Track {
+  // w = w*decay - lr*bit. With an lr of 0 and a decay of 1 it changes nothing, and reads no bits.
+  struct Move {
+    double lr, decay;
+  };
+  // The local step that the weight holds, the verdict, and the local step that it is to hold.
+  enum { kPlaced, kVerdict, kLocal, kMoves };
+
+  void* weight;
+  void* shared;  // In fp32, or fp64 for fp64 weights.
+  int64_t numel;
+  int64_t first_word;  // In the planes of every move.
+  Move moves[kMoves];
+};
+
+// The table is in host memory and is read during the call.
+struct Tracks {
+  const Track* tracks;
+  int64_t count;
+  DType dtype;
+  Bits bits[Track::kMoves];
+};
+
 // Planes that hold the tally's carry for `voters` voters: enough bits for 0 to voters - 1.
 constexpr int carry_planes(int voters) {
   int planes = 0;

@@ -104,6 +104,7 @@ bool cast_tensor(const Slot& slot, Bits ballot) {
 
 // One word of a verdict or a ballot.
 struct Signs {
+  HOROSIGN_INLINE Signs() : negative(0), nonzero(0) {}
   HOROSIGN_INLINE Signs(Bits bits, int64_t word)
       : negative(bits.negative[word]), nonzero(bits.nonzero ? bits.nonzero[word] : ~Word{0}) {}
 
@@ -160,6 +161,43 @@ void commit_tensor(const Slot& slot, Bits verdict) {
       store(weight + i, F::narrow(value), count);
     });
   });
+}
+
+// Returns whether an edit was adopted.
+template <class F>
+bool advance_tensor(const Track& track, const Bits* bits) {
+  using T = typename F::Number;
+  using V = typename F::Value;
+  using Wide = std::conditional_t<kHasMaster<F>, Float32<typename F::Lanes>, F>;
+  auto* const weight = static_cast<typename F::Stored*>(track.weight);
+  T* const shared = static_cast<T*>(track.shared);
+  const Moves<T> moves = moves_of<T>(track);
+  typename F::Lanes::template Of<typename Wide::Pattern> edits{};
+
+  each_word(track.numel, [&](int64_t word, auto in_word) HOROSIGN_INLINE_LAMBDA {
+    prefetch_after(weight, word);
+    prefetch_after(shared, word);
+    const auto read = [&](int k) HOROSIGN_INLINE_LAMBDA {
+      return moves.is_made[k] ? Signs(bits[k], track.first_word + word) : Signs();
+    };
+    const Signs words[] = {read(Track::kPlaced), read(Track::kVerdict), read(Track::kLocal)};
+    each_vector<V>(in_word, [&](int bit, int count) HOROSIGN_INLINE_LAMBDA {
+      const int64_t i = word * kWordBits + bit;
+      V signs[Track::kMoves];
+      HOROSIGN_UNROLL
+      for (int k = 0; k < Track::kMoves; ++k) {
+        // Spare lanes repeat the last element, so they take its sign too, or would look edited.
+        signs[k] = bit_cast<V>(words[k].template from<Wide>(bit));
+        for (int lane = count; lane < kLanes<V>; ++lane) signs[k][lane] = signs[k][count - 1];
+      }
+      auto raw = load<typename F::Raw>(weight + i, count);
+      V value = load<V>(shared + i, count);
+      edits |= advance_element<F>(raw, value, signs, moves);
+      store(shared + i, value, count);
+      store(weight + i, raw, count);
+    });
+  });
+  return F::Lanes::top_bits(edits != 0) != 0;
 }
 
 template <class F>

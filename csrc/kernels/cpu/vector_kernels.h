@@ -35,6 +35,15 @@ class VectorKernels final : public Kernels {
     });
   }
 
+  void advance(const Tracks& tracks, int32_t* edited, Stream) const override {
+    const ExactMode exact;
+    with_float_format<L>(tracks.dtype, "advance", [&](auto format) {
+      for (int64_t i = 0; i < tracks.count; ++i) {
+        if (advance_tensor<decltype(format)>(tracks.tracks[i], tracks.bits)) edited[i] = 1;
+      }
+    });
+  }
+
   void unpack(const Bucket& bucket, Bits bits, Stream) const override {
     with_float_format<L>(bucket.dtype, "unpack", [&](auto format) {
       for (int64_t i = 0; i < bucket.count; ++i) {

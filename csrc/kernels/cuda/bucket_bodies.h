@@ -1,5 +1,5 @@
-// The bodies of cast, commit and unpack. A body is what one thread of a launch does. Threads share
-// nothing and never synchronize, so the host can run them one by one, in any order.
+// The bodies of cast, commit, advance and unpack. A body is what one thread of a launch does.
+// Threads share nothing and never synchronize, so the host can run them one by one, in any order.
 #pragma once
 
 #include "kernels/cuda/groups.h"
@@ -23,16 +23,9 @@ struct Signs {
   }
 };
 
-// A slot that is not empty, with its scalars already rounded: doubles are slow on most GPUs.
-template <class F>
-struct TensorRow {
+// Where a tensor that is not empty lies in the grid and in the planes.
+struct Place {
   int64_t first_block, numel, first_byte;
-  const typename F::Stored* gradient;
-  typename F::Stored* weight;
-  float* master;
-  typename F::Number* state[3];
-  int32_t slot, zero_negative;
-  Factors<typename F::Number> factors;
 
   HOROSIGN_INLINE int64_t tile_start(int64_t block) const { return (block - first_block) * kTile; }
 
@@ -40,6 +33,22 @@ struct TensorRow {
   HOROSIGN_INLINE uint8_t& byte_of(Word* plane, int64_t i) const {
     return reinterpret_cast<uint8_t*>(plane)[first_byte + (i >> 3)];
   }
+
+  HOROSIGN_INLINE Signs signs_at(Bits bits, int64_t i) const {
+    const uint32_t nonzero = bits.nonzero ? byte_of(bits.nonzero, i) : 0xff;
+    return {uint32_t{byte_of(bits.negative, i)} >> (i & 7), nonzero >> (i & 7)};
+  }
+};
+
+// A slot, with its scalars already rounded: doubles are slow on most GPUs.
+template <class F>
+struct TensorRow : Place {
+  const typename F::Stored* gradient;
+  typename F::Stored* weight;
+  float* master;
+  typename F::Number* state[3];
+  int32_t slot, zero_negative;
+  Factors<typename F::Number> factors;
 
   template <Rule kRule>
   HOROSIGN_INLINE Group<Update<typename F::Number>> update_at(int64_t i, int count) const {
@@ -57,11 +66,6 @@ struct TensorRow {
       next.at[e] = update<F, kRule>(F::widen(g.at[e]), before, factors);
     }
     return next;
-  }
-
-  HOROSIGN_INLINE Signs signs_at(Bits bits, int64_t i) const {
-    const uint32_t nonzero = bits.nonzero ? byte_of(bits.nonzero, i) : 0xff;
-    return {uint32_t{byte_of(bits.negative, i)} >> (i & 7), nonzero >> (i & 7)};
   }
 };
 
@@ -197,6 +201,47 @@ struct Commit {
       if (row.master) store(row.master + i, values, present);
     }
     store(row.weight + i, weights, present);
+  }
+};
+
+template <class F>
+struct Advance {
+  using T = typename F::Number;
+  struct Row : Place {
+    typename F::Stored* weight;
+    T* shared;
+    int32_t track;
+    Moves<T> moves;
+  };
+  Bits bits[Track::kMoves];
+  int32_t* edited;
+
+  HOROSIGN_INLINE void operator()(const Row* rows, int count, int64_t block, int thread) const {
+    const Row row = row_of(rows, count, block);
+    const int64_t first = row.tile_start(block) + thread * kGroup;
+    bool is_edited = false;
+    HOROSIGN_ROLLED
+    for (int64_t i = first; i < first + kTile && i < row.numel; i += kRoundElements) {
+      const int present = count_from(i, row.numel);
+      Signs bytes[Track::kMoves];
+      HOROSIGN_UNROLL
+      for (int k = 0; k < Track::kMoves; ++k) {
+        bytes[k] = row.moves.is_made[k] ? row.signs_at(bits[k], i) : Signs{0, 0};
+      }
+      auto shared = load(row.shared + i, present);
+      auto weights = load(row.weight + i, present);
+      HOROSIGN_UNROLL
+      for (int e = 0; e < kGroup; ++e) {
+        T signs[Track::kMoves];
+        HOROSIGN_UNROLL
+        for (int k = 0; k < Track::kMoves; ++k) signs[k] = bytes[k].template value<T>(e);
+        const auto edit = advance_element<F>(weights.at[e], shared.at[e], signs, row.moves);
+        is_edited |= edit != 0 && e < present;
+      }
+      store(row.shared + i, shared, present);
+      store(row.weight + i, weights, present);
+    }
+    if (is_edited) edited[row.track] = 1;  // Threads that race here store the same value.
   }
 };
 

@@ -33,6 +33,27 @@ class GridKernels final : public Kernels {
     });
   }
 
+  void advance(const Tracks& tracks, int32_t* edited, Stream stream) const override {
+    with_float_format<ThreadLanes>(tracks.dtype, "advance", [&](auto format) {
+      using F = decltype(format);
+      using T = typename F::Number;
+      auto& rows = empty_rows<typename Advance<F>::Row>();
+      int64_t blocks = 0;
+      for (int64_t i = 0; i < tracks.count; ++i) {
+        const Track& track = tracks.tracks[i];
+        if (!track.numel) continue;
+        rows.push_back({{blocks, track.numel, track.first_word * int64_t{sizeof(Word)}},
+                        static_cast<typename F::Stored*>(track.weight),
+                        static_cast<T*>(track.shared),
+                        static_cast<int32_t>(i),
+                        moves_of<T>(track)});
+        blocks += blocks_for(track.numel, kTile);
+      }
+      const Advance<F> body{{tracks.bits[0], tracks.bits[1], tracks.bits[2]}, edited};
+      launch(body, rows.data(), rows.size(), blocks, stream);
+    });
+  }
+
   void unpack(const Bucket& bucket, Bits bits, Stream stream) const override {
     with_float_format<ThreadLanes>(bucket.dtype, "unpack", [&](auto format) {
       using F = decltype(format);

@@ -76,7 +76,7 @@ class Request {
   }
 
   void serve(const Kernels& kernels) {
-    enum { kCast, kCommit, kUnpack, kTally, kCount, kCompare, kReduce, kCopy };
+    enum { kCast, kCommit, kUnpack, kTally, kCount, kCompare, kReduce, kCopy, kAdvance };
     const int64_t kernel = next();
     if (kernel <= kUnpack) {
       const auto slots = list([&] { return slot(); });
@@ -106,6 +106,13 @@ class Request {
     } else if (kernel == kCopy) {
       const auto copies = list([&] { return Copy{pointer(), pointer(), next<size_t>()}; });
       kernels.copy(copies.data(), copies.size(), nullptr);
+    } else if (kernel == kAdvance) {
+      const auto move = [] { return Track::Move{next<double>(), next<double>()}; };
+      const auto table = list(
+          [&] { return Track{pointer(), pointer(), next(), next(), {move(), move(), move()}}; });
+      const Tracks tracks{
+          table.data(), int64_t(table.size()), DType(next()), {bits(), bits(), bits()}};
+      kernels.advance(tracks, pointer<int32_t>(), nullptr);
     }
     for (Buffer& buffer : buffers_) buffer.reply();
     std::fflush(stdout);
