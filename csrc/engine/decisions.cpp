@@ -6,10 +6,10 @@ void Decisions::answer(int rank, Outcome outcome) {
   answers_[rank].outcomes.push_back(std::move(outcome));
 }
 
-void Decisions::refuse(int rank, const Request& request, std::string error) {
+void Decisions::refuse(int rank, const Request& request, std::string error, Failure failure) {
   Outcome outcome;
   outcome.id = request.id;
-  outcome.failure = Failure::Other;
+  outcome.failure = failure;
   outcome.error = std::move(error);
   answer(rank, std::move(outcome));
 }

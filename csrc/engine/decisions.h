@@ -22,7 +22,8 @@ class Decisions {
 
   // Ends one rank's request without a launch.
   void answer(int rank, Outcome outcome);
-  void refuse(int rank, const Request& request, std::string error);
+  void refuse(int rank, const Request& request, std::string error,
+              Failure failure = Failure::Other);
   // Numbers an operation, in one launch with the one before if both are small and run alike.
   void launch(std::map<int, Outcome> outcomes, bool on_gpu, size_t bytes);
 

@@ -99,7 +99,8 @@ struct Outcome {
   std::string error;
   std::vector<Note> notes;
   // Allgather and Alltoall: the rows from each member, tensor after tensor. Join: the last rank.
-  // Verdict: its words. Ballot: 1 if discarded.
+  // Verdict: its words, its Exchange and, for the first member, each member's discards so far.
+  // Flush: those discards. Ballot: 1 if discarded.
   std::vector<int64_t> numbers;
   uint64_t ballot_id = 0;  // Of a Verdict: this rank's Ballot in it, or 0.
 

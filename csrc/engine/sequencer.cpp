@@ -28,10 +28,12 @@ void Sequencer::submit(int rank, Request request) {
   const Kind kind = request.kind;
   if (kind == Kind::Ballot || kind == Kind::Verdict || kind == Kind::Flush) {
     request.kind = Kind::Ballot;
-    Rounds& rounds = rounds_.try_emplace(match_key(request), request.members).first->second;
+    const auto place = rounds_.try_emplace(match_key(request), request.members).first;
     request.kind = kind;
-    rounds.submit(rank, std::move(request), decisions_);
-    return check_members(rounds);
+    place->second.submit(rank, std::move(request), decisions_);
+    check_members(place->second);
+    if (place->second.all_withdrawn()) rounds_.erase(place);
+    return;
   }
   const auto [place, is_new] = entries_.try_emplace(match_key(request));
   Entry& entry = place->second;

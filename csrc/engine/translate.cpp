@@ -71,8 +71,8 @@ void add_verdict(Program& program, Operation& operation, const std::vector<int>&
     for (const int rank : note.ranks.list()) voters.push_back(position_of(rank, ranks));
   }
   exchange_ballots(program,
-                   {operation.request.exchange, words, true, operation.vote.ballot,
-                    planes_at(operation.results[0].get(), words, true)},
+                   {static_cast<Exchange>(operation.outcome.numbers.at(1)), words, true,
+                    operation.vote.ballot, planes_at(operation.results[0].get(), words, true)},
                    voters);
 }
 
