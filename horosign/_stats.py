@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from collections import Counter
+from dataclasses import dataclass, field, fields
 
 from horosign import _session
 from horosign._session import Session
@@ -28,6 +29,8 @@ class CommStats:
     tally_seconds: float = 0
     apply_seconds: float = 0
     wait_seconds: float = 0  # Blocked until the slowest rank came.
+    # Every rank's discarded ballots: as of the last flush(), or on rank 0 of the last verdict.
+    discards_by_rank: Counter[int] = field(default_factory=Counter, hash=False)
 
     def __sub__(self, earlier: CommStats) -> CommStats:
         return CommStats(*(getattr(self, f.name) - getattr(earlier, f.name) for f in fields(self)))
@@ -65,8 +68,8 @@ class CommStats:
                 f"{self.fp32_allreduce_bytes / 1e6:.3f} MB, "
                 f"{self.fp32_allreduce_bytes / sent:.1f} times as much"
             )
-        if self.ballots_discarded:
-            rows["discarded"] = f"{self.ballots_discarded} ballots"
+        if discards := sorted(self.discards_by_rank.items()):
+            rows["discarded"] = ", ".join(f"{n} ballots of rank {rank}" for rank, n in discards)
         for phase in ("pack", "exchange", "tally", "apply", "wait"):
             milliseconds = 1e3 * getattr(self, f"{phase}_seconds") / steps
             rows["slowest rank" if phase == "wait" else phase] = f"{milliseconds:.3f} ms {unit}"
@@ -77,6 +80,7 @@ class CommStats:
 def of(session: Session) -> CommStats:
     totals = {**session.engine.stats(), **session.totals}
     totals["pack_seconds"] += session.seconds["pack"]
+    totals["discards_by_rank"] = session.discards.copy()
     return CommStats(**totals, apply_seconds=session.seconds["apply"])
 
 

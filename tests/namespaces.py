@@ -163,10 +163,10 @@ class Cluster(Sequence[Host]):
         )
         agent.chmod(0o700)
 
-    def shaping(self, rate: str) -> str:
+    def shaping(self, rate: str, burst: str = "128kb") -> str:
         """The shell script that gives both ends of every link this rate. Any host may run it."""
         ends = [end for host in self for end in ((self._switch, host.name), (host, INTERFACE))]
-        shape = ["root", "tbf", "rate", rate, "burst", "128kb", "limit", "16mb"]
+        shape = ["root", "tbf", "rate", rate, "burst", burst, "limit", "16mb"]
         commands = (at.command(["tc", "qdisc", "replace", "dev", dev, *shape]) for at, dev in ends)
         return "\n".join(map(shlex.join, commands))
 

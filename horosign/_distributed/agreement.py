@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -51,6 +51,10 @@ class Agreement:
         total = np.sum([count.tolist() for count in counts.values()], axis=0) - (padding, 0)
         name = Own(f"the agreement of optimizer {self._number}")
         self._pending = requests.allgather([torch.from_numpy(total)], name, self._process_set)
+
+    def add(self, counts: Mapping[int, Sequence[int]]) -> None:
+        """Take in what some ranks have counted. Late ballots agree less, so none is named."""
+        self._window.append(np.array([counts.get(rank, (0, 0)) for rank in self._members.ranks]))
 
     def _collect(self) -> None:
         if self._pending is None:

@@ -19,7 +19,7 @@ CHECKSUM_EVERY = 100  # Steps, starting with the first.
 _LOCAL_KEYS = frozenset(["params", "param_names", "foreach", "fused", "capturable"])
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-_REMEDIES = {
+REMEDIES = {
     "model": "build the same model and optimizer on every rank",
     "options": "give every rank the same options and schedule, or call "
     "hs.broadcast_optimizer_state(optimizer, 0)",
@@ -62,22 +62,22 @@ class Checks:
     def __init__(self, lenient: Sequence[str] = ()) -> None:
         self._lenient = lenient
         self._warned: set[str] = set()
-        self._descriptions: dict[str, Description] = {}
+        self.descriptions: dict[str, Description] = {}
         self.digests: dict[str, str] = {}
 
     def describe(self, topic: str, description: Description | None) -> None:
         if description is None:
             self.digests.pop(topic, None)
         else:
-            self._descriptions[topic], self.digests[topic] = description, digest(description)
+            self.descriptions[topic], self.digests[topic] = description, digest(description)
 
     def review(self, session: Session, members: Members, notes: Sequence[Note]) -> None:
         """Every member calls it with the same notes, each of which has a rank's "digests"."""
-        for topic, remedy in _REMEDIES.items():
+        for topic, remedy in REMEDIES.items():
             seen = {note.content["digests"].get(topic) for note in notes}
             if len(seen) == 1 or None in seen or topic in self._warned:
                 continue
-            text = explain(session, members, "a comparison of ranks", self._descriptions[topic])
+            text = explain(session, members, "a comparison of ranks", self.descriptions[topic])
             if topic not in self._lenient:
                 raise MismatchError(f"{text}; {remedy}")
             self._warned.add(topic)

@@ -146,18 +146,32 @@ class Driver(abc.ABC, Generic[_Parcel]):
     def synchronize(self) -> None:
         self.restart()
 
-    def flush(self) -> None:
-        """Apply what a schedule has outstanding."""
+    def flush(self, *, compares: bool = True) -> None:
+        """Apply what a schedule has outstanding; then, if `compares`, check the replicas."""
+
+    def shared_weights(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def loaded(self) -> None:
         self.restart()
+
+    def shared_state(self) -> dict[str, Any]:
+        """What belongs to the job and is in no state_dict(). All members call it."""
+        return {}
+
+    def load_shared_state(self, shared: Mapping[str, Any]) -> None:
+        """After load_state_dict()."""
 
     def gradients_cleared(self) -> None:
         self.restart()
 
     def description(self) -> dict[str, object]:
         """What the ranks must have in common, besides the parameters."""
-        return {"the optimizer": type(self.optimizer).__name__, "op": OP_NAMES[self.options.op]}
+        return {
+            "the optimizer": type(self.optimizer).__name__,
+            "op": OP_NAMES[self.options.op],
+            "on_nonfinite": self.options.on_nonfinite,
+        }
 
     @property
     def is_member(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -21,9 +22,11 @@ from horosign._collectives.options import (
     resolve_op,
 )
 from horosign._compression import Compression, Compressor
-from horosign._distributed.averaging import Averaging
+from horosign._distributed import choice
+from horosign._distributed.asynchronous import AsyncVoting
 from horosign._distributed.driver import Driver, Options
 from horosign._distributed.plan import Grouping
+from horosign._distributed.schedules import Round, Schedule
 from horosign._distributed.voting import Voting
 from horosign._process_sets import ProcessSet, global_process_set, resolve
 from horosign.optim._base import SignOptimizerBase
@@ -38,7 +41,10 @@ class _OwnStep:
     """
 
     def __get__(self, wrapper: Wrapper | None, owner: type[Wrapper]) -> Callable[..., Any]:
-        return owner._step if wrapper is None else wrapper._replaced_step or wrapper._step
+        if wrapper is None:
+            return Wrapper._step
+        # Not wrapper._step: the wrapped optimizer may keep a count under that name.
+        return wrapper._replaced_step or types.MethodType(Wrapper._step, wrapper)
 
     def __set__(self, wrapper: Wrapper, step: Callable[..., Any]) -> None:
         wrapper._replaced_step = step
@@ -57,7 +63,8 @@ class Wrapper(torch.optim.Optimizer):
     @_torch.never_compiled
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Agree with the other ranks on one step, and take it. Every member calls it."""
-        return self._driver.step(closure, _torch.Scaling.of(self))
+        with _torch.Scaling.of(self) as scaling:
+            return self._driver.step(closure, scaling)
 
     _step.hooked = True  # type: ignore[attr-defined]  # The wrapped step runs torch's step hooks.
 
@@ -72,6 +79,23 @@ class Wrapper(torch.optim.Optimizer):
     def synchronize(self) -> None:
         """When averaging: wait for all members, and reduce whatever has not been reduced."""
         self._driver.synchronize()
+
+    def flush(self) -> None:
+        """Apply all that a schedule has outstanding, which leaves the replicas bit-identical.
+
+        Every member calls it. Without a schedule it does nothing.
+        """
+        self._driver.flush()
+
+    def shared_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Inside it the model holds no local step of `hs.Delayed`. One rank may use it alone."""
+        return self._driver.shared_weights()
+
+    def recent_rounds(self) -> list[Round]:
+        """Under `hs.Async`: the last 1,024 verdicts that this rank has applied, oldest first."""
+        if not isinstance(self._driver, AsyncVoting):
+            raise ValueError("only an optimizer with schedule=hs.Async() votes in rounds")
+        return list(self._driver.log)
 
     def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
         """When averaging: inside it, `step()` sends nothing. For use after `synchronize()`."""
@@ -206,6 +230,7 @@ def DistributedOptimizer(
     abstain: bool = False,
     overlap: bool = True,
     on_nonfinite: Policy = "skip",
+    schedule: Schedule | None = None,
 ) -> Wrapper:
     """Make `optimizer` take the same step on every rank.
 
@@ -214,7 +239,8 @@ def DistributedOptimizer(
 
     By default an `hs.optim` optimizer votes on its update, at one bit a parameter, and any other
     averages its gradients. `op=hs.MajorityVote` gives any other the verdict on its gradients'
-    signs; `op=hs.Average` or `hs.Sum` makes any optimizer reduce whole gradients.
+    signs; `op=hs.Average` or `hs.Sum` makes any optimizer reduce whole gradients. With
+    `schedule=hs.Delayed()` or `hs.Async()`, a step does not wait for its own verdict.
 
     The result is an instance of the optimizer's class and shares its state. All ranks must wrap
     their optimizers in the same order, with the same parameters and options, and step together;
@@ -246,8 +272,7 @@ def DistributedOptimizer(
         overlap=bool(overlap),
         on_nonfinite=on_nonfinite,
     )
-    driver_class = Voting if op == MajorityVote else Averaging
-    driver = driver_class(optimizer, _names(optimizer, named_parameters), options)
+    driver = choice.driver(optimizer, _names(optimizer, named_parameters), options, schedule)
     driver.passes_per_step = passes
     wrapper = object.__new__(_wrapper_class(type(optimizer)))  # type: ignore[arg-type]
     wrapper.__dict__ = vars(optimizer)

@@ -148,6 +148,7 @@ class Bucket:
             ]
             slots["gradient"] = [direction.data_ptr() for direction in directions]
             self._pack(self._state_dtype, Rule.SIGN, ballot)
+            slots["gradient"] = 0  # The directions are freed long before the commit.
 
     @torch.no_grad()
     def _call(self, method: str, groups: Groups, entries: Sequence[Entry]) -> list[Any]:
@@ -199,11 +200,7 @@ class Bucket:
         slots["weight"] = [weight.data_ptr() for weight in weights]
         if self._has_master:
             slots["master"] = list(map(self._master, entries, states))
-        if self._rule._in_python:
-            self._call("update", groups, entries)
-            tiny = torch.finfo(self._state_dtype).tiny
-            for tensor in (state[name] for state in states for name in self._rule.state_names):
-                tensor.masked_fill_(tensor.abs() < tiny, 0)
+        self._update_in_python(groups, entries, states)
         self._kernels.commit(
             _kernels.table(slots, self.dtype, self._rule._kernel),
             _kernels.planes(verdict),
@@ -214,6 +211,26 @@ class Bucket:
                 entry.parameter.data.copy_(weight)
         _torch.mark_changed(entry.parameter for entry in entries)
         self._count_step(states)
+
+    def commit_state(self, groups: Groups, used: int) -> None:
+        """The half of `commit` that needs no verdict."""
+        entries = self._used(used)
+        places = self._places(entries)
+        states, slots = [self._states[place] for place in places], self._slots[places]
+        slots["weight"] = 0
+        self._update_in_python(groups, entries, states)
+        table = _kernels.table(slots, self.dtype, self._rule._kernel)
+        self._kernels.commit(table, (0, 0), _kernels.stream(self.device))
+        self._count_step(states)
+
+    def _update_in_python(
+        self, groups: Groups, entries: Sequence[Entry], states: Sequence[State]
+    ) -> None:
+        if self._rule._in_python:
+            self._call("update", groups, entries)
+            tiny = torch.finfo(self._state_dtype).tiny
+            for tensor in (state[name] for state in states for name in self._rule.state_names):
+                tensor.masked_fill_(tensor.abs() < tiny, 0)
 
     def replace_gradients(self, verdict: torch.Tensor, used: int) -> None:
         """Make `verdict` the gradient of the `used` parameters."""

@@ -1,0 +1,79 @@
+"""The two schedules under which a step does not wait for its own verdict."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+MAX_BACKLOG = 4096
+
+
+def _require_integer(name: str, value: object, least: int, most: int | None = None) -> None:
+    if not isinstance(value, numbers.Integral) or not least <= int(value) <= (most or math.inf):
+        limit = "up" if most is None else f"to {most}"
+        raise ValueError(f"{name} is {value!r}; pass an integer from {least} {limit}")
+
+
+@dataclass(frozen=True)
+class Delayed:
+    """Hide the network: apply each verdict one step late (after OD-SGD, Xu et al., 2020).
+
+    >>> optimizer = hs.DistributedOptimizer(optimizer, schedule=hs.Delayed())
+
+    After `warmup_steps` synchronous steps, `step()` sends its ballot and returns. Until the verdict
+    is in, the model's weights are the shared ones plus a step along this rank's own ballot, unless
+    `local_update` is false. It serves the `hs.optim` optimizers, and averaging with SGD. Every rank
+    must take the same number of steps, and then call `optimizer.flush()`.
+    """
+
+    warmup_steps: int = 0
+    _: KW_ONLY
+    local_update: bool = True
+
+    def __post_init__(self) -> None:
+        _require_integer("warmup_steps", self.warmup_steps, 0)
+        if self.local_update not in (True, False):
+            raise ValueError(f"local_update is {self.local_update!r}; pass True or False")
+
+
+@dataclass(frozen=True)
+class Async:
+    """Hide the slow rank: vote in rounds that close once `quorum` ranks have cast.
+
+    >>> optimizer = hs.DistributedOptimizer(optimizer, schedule=hs.Async())
+
+    A ballot is discarded if, since the weights that it was computed from, other ranks have had
+    `lagged_grad_discard_ratio * size` ballots accepted, or more. `quorum` is a majority by default.
+    The others wait only for a rank that is `max_backlog` verdicts behind. Ranks may take different
+    numbers of steps, and then all call `optimizer.flush()`. It serves the `hs.optim` optimizers
+    other than `SignAdamW`.
+    """
+
+    lagged_grad_discard_ratio: float = 1.5
+    _: KW_ONLY
+    quorum: int | None = None
+    max_backlog: int = 64
+
+    def __post_init__(self) -> None:
+        ratio: object = self.lagged_grad_discard_ratio
+        if not isinstance(ratio, numbers.Real) or not float(ratio) > 0:
+            raise ValueError(
+                f"lagged_grad_discard_ratio is {ratio!r}; pass a number above 0, or math.inf to "
+                "discard nothing"
+            )
+        if self.quorum is not None:
+            _require_integer("quorum", self.quorum, 1)
+        _require_integer("max_backlog", self.max_backlog, 1, MAX_BACKLOG)
+
+
+Schedule = Delayed | Async
+
+
+class Round(NamedTuple):
+    """One verdict of an `Async` optimizer."""
+
+    number: int  # Of the verdicts before it.
+    ballots: dict[int, int]  # For each rank that voted, which of its steps did, counting from 0.
+    rates: list[tuple[float, float]]  # The learning rate and weight decay of each parameter group.
