@@ -7,7 +7,7 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from horosign import _lifecycle, _log, _mpi, _process_sets, _session
+from horosign import _lifecycle, _log, _process_sets, _session
 from horosign._errors import HorosignError, RankLostError
 from horosign._session import Kind, Own, Session
 from horosignrun.variables import HOPELESS

@@ -46,6 +46,7 @@ def run(
 
     @functools.wraps(func)
     def wrapper(state: _State, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        global _resets
         skips_sync, is_reset, failures = False, False, 0
         while True:
             commits = state._commits
@@ -64,7 +65,7 @@ def run(
                 has_deaths = bool(_session.current().dead_ranks())
                 if failures >= _MOST_FRUITLESS and not has_deaths:
                     raise
-                _count_reset(error)
+                _check_limit(error)
                 if not has_deaths:
                     _log.say(f"going back to the last commit after {type(error).__name__}: {error}")
                 # Restoring comes second, as until then the old engine may write to the tensors.
@@ -74,25 +75,24 @@ def run(
                     state.restore()
                 skips_sync = False
             except HostsUpdatedInterrupt as interrupt:
-                _count_reset(interrupt)
+                _check_limit(interrupt)
                 skips_sync = interrupt.skip_sync
                 if regroup():  # A rank has died meanwhile, and the others may have gone back.
                     state.restore()
                     skips_sync = False
             is_reset = True
+            _resets += 1
 
     return wrapper
 
 
-def _count_reset(cause: Exception) -> None:
-    global _resets
+def _check_limit(cause: Exception) -> None:
     limit = _session.current().settings.reset_limit
     if limit is not None and _resets >= limit:
         raise RuntimeError(
             f"{HOPELESS}, as elastic.run has used up its {limit} reset(s) (--reset-limit, "
             f"HOROSIGN_RESET_LIMIT); the last cause was {type(cause).__name__}: {cause}"
         ) from cause
-    _resets += 1
 
 
 def _finish_together() -> None:

@@ -37,8 +37,9 @@ class _OptimizerKeeper(Keeper):
         SignAdamW's carry is not kept: only a collective could gather it, and a load zeroes it.
         """
         driver = self.kept._driver if isinstance(self.kept, Wrapper) else None
-        counts = isinstance(driver, Voting) and driver.is_member and not driver.rule._moves_weights
-        return driver if counts and isinstance(driver, Voting) else None
+        if isinstance(driver, Voting) and driver.is_member and not driver.rule._moves_weights:
+            return driver
+        return None
 
     def _counts(self) -> dict[str, Any]:
         return counter.shared_state() if (counter := self._counter()) else {}

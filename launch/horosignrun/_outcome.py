@@ -10,6 +10,7 @@ from horosignrun.variables import HOPELESS
 
 _FATAL = re.compile(r"horosign: fatal: rank \d+ on \S+: (.*)")
 _CONSEQUENCE = re.compile(r"[\w.]+: (rank \d+ on \S+ (?:has shut down|does not answer|is lost).*)")
+_NOT_DEAD = re.compile("does not answer|has shut down")
 # Under --min-np, a rank that exits with a failing status was lost on the way if the others work
 # on for this long. Otherwise it is a survivor that failed at the end.
 _OUTLIVED_SECONDS = 2.0
@@ -103,10 +104,15 @@ class Outcome:
     def doomed(self) -> bool:
         if self._min_ranks is None:
             return bool(self.failed)
-        # MPI shrinks only dead ranks away, and would wait for a frozen one for ever.
-        frozen = any("does not answer" in (r.only_noticed or "") for r in self.failed.values())
-        hopeless = any(HOPELESS in rank.error for rank in self.failed.values())
-        return frozen or hopeless or self.left < self._min_ranks or self._lost_at_start
+        return self._is_hopeless or self.left < self._min_ranks or self._lost_at_start
+
+    @property
+    def _is_hopeless(self) -> bool:
+        """Only dead ranks are shrunk away: not frozen ones, nor those that have left early."""
+        return any(
+            HOPELESS in rank.error or _NOT_DEAD.search(rank.only_noticed or "")
+            for rank in self.failed.values()
+        )
 
     @property
     def _lost_at_start(self) -> bool:
@@ -142,7 +148,7 @@ class Outcome:
         self, failed: list[Rank], told: set[int], least: int
     ) -> JobFailed | None:
         finished = self.finished
-        if len(finished) < least:
+        if len(finished) < least or self._is_hopeless:
             if not failed:
                 return None
             cause = self._cause([rank for rank in failed if rank.number not in told] or failed)
