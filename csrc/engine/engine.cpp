@@ -85,6 +85,8 @@ void Engine::run() {
     lock.unlock();
     const Clock::duration pause = drive();
     lock.lock();
+    // An engine that has ended may be kept for its buffers, and has no peer left to answer.
+    if (fault_ || closed_) thread_wakes_.wait(lock, [this] { return woken_; });
     // Even beside a waiter it looks in now and then, for that one may be held up by a signal
     // handler or by the GIL, and the peers must still get their answers.
     if (waiters_ > 0 || pause > 0s) {
@@ -124,7 +126,7 @@ Clock::duration Engine::drive() {
     }
     idle_ = member_->idle();
     closed_ = member_->closed();
-    if (!fault_) fault_ = member_->fault();
+    if (closed_ && !fault_) fault_ = member_->fault();
   }
   if (!ended.empty()) waiters_wake_.notify_all();
   return is_long ? 0s : pause_for(pace_, now - last_moved_);
@@ -187,7 +189,7 @@ void Engine::leave() {
 
 void Engine::close(const Interrupt& interrupt) {
   leave();
-  drive_until([this] { return closed_ || fault_; }, interrupt);
+  drive_until([this] { return closed_; }, interrupt);
 }
 
 std::optional<Abort> Engine::fault() const {

@@ -49,16 +49,16 @@ void GpuLanes::choose(Group& group, const std::vector<int>& ranks, int position)
         wishes.count(GpuTransport::Mpi)
             ? "rank " + std::to_string(wishes[GpuTransport::Mpi]) + " has it set to mpi"
             : no_library;
-    group.uses_nccl = obstacle.empty();
-    if (!group.uses_nccl) {
+    group.route.over_nccl = obstacle.empty();
+    if (!group.route.over_nccl) {
       group.route.refusal = "HOROSIGN_GPU_TRANSPORT is nccl, but " + obstacle +
                             "; unset it, or set it to mpi on every rank";
     }
     return;
   }
   const std::string obstacle = no_library.empty() ? shared_gpu : no_library;
-  group.uses_nccl = obstacle.empty() && !wishes.count(GpuTransport::Mpi);
-  if (group.uses_nccl) return;
+  group.route.over_nccl = obstacle.empty() && !wishes.count(GpuTransport::Mpi);
+  if (group.route.over_nccl) return;
   group.route.transport = staged_.get();
   if (position == 0 && !wishes.count(GpuTransport::Mpi)) {
     warn(settings_, "CUDA tensors travel through pinned memory and MPI, not NCCL, because " +
@@ -79,10 +79,10 @@ GpuLanes::Route GpuLanes::route(const RankSet& members, int position, Tag tag) {
               Parts(std::vector<int64_t>(ranks.size(), sizeof(Offer))));
   }
   group.talk->advance();
-  if (!group.talk->finished()) return {};
-  if (!group.uses_nccl) {
+  if (!group.talk->finished()) return group.route;
+  if (!group.route.over_nccl) {
     choose(group, ranks, position);
-    if (group.uses_nccl) {
+    if (group.route.over_nccl) {
       if (position == 0) nccl_->require(nccl_->GetUniqueId(&group.id), "ncclGetUniqueId");
       group.talk = std::make_unique<Program>(host_, ranks, position, tag + 1, 0);
       broadcast(*group.talk, &group.id, sizeof group.id, 0, true);
@@ -106,6 +106,13 @@ void GpuLanes::abort() {
   for (auto& [ranks, group] : groups_) {
     if (group.nccl) group.nccl->abort();
   }
+}
+
+bool GpuLanes::aborted() const {
+  for (const auto& [ranks, group] : groups_) {
+    if (group.nccl && !group.nccl->aborted()) return false;
+  }
+  return true;
 }
 
 Traffic GpuLanes::nccl_traffic() const {

@@ -20,6 +20,7 @@ class GpuLanes {
   struct Route {
     Transport* transport = nullptr;
     std::string refusal;
+    bool over_nccl = false;  // Known before NCCL has connected.
   };
 
   // Tags that `route` uses.
@@ -29,6 +30,7 @@ class GpuLanes {
 
   // Every member asks at the same launch, and again until it has an answer.
   Route route(const RankSet& ranks, int position, Tag tag);
+  bool knows(const RankSet& ranks) const { return groups_.count(ranks.bits); }
   Lane lane(Transport& transport) const;
   const GpuStream& stream() const { return *stream_; }
   Pool& pinned() const { return *pinned_; }
@@ -36,6 +38,7 @@ class GpuLanes {
   // Throws if NCCL has failed in the background.
   void check();
   void abort();
+  bool aborted() const;
   Traffic nccl_traffic() const;
   Pool::Usage usage() const;
 
@@ -50,7 +53,6 @@ class GpuLanes {
   struct Group {
     std::vector<Offer> offers;
     nccl::UniqueId id{};
-    bool uses_nccl = false;
     std::unique_ptr<Program> talk;  // Over the host: first the offers, then NCCL's id.
     std::unique_ptr<NcclTransport> nccl;
     Route route;

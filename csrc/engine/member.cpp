@@ -8,6 +8,8 @@ namespace horosign {
 namespace {
 
 constexpr int kSequencerRank = 0;
+// How long an engine that stops waits for its last letters to leave, and for its GPU.
+constexpr double kLastLettersSeconds = 0.5, kStopSeconds = 5;
 
 }  // namespace
 
@@ -24,15 +26,15 @@ Member::Pace Member::cycle(Orders orders, std::vector<OperationPtr>& ended) {
   for (const OperationPtr& operation : orders.operations) open_[operation->request.id] = operation;
   Pace pace = Pace::Idle;
   try {
-    if (fault_ || closed_) {
-      // MPI may be finalized by now, so it is left alone.
+    if (stopping_since_) {
+      // It takes no more work. Once it is closed MPI may be finalized, and is left alone.
     } else if (work(orders)) {
       pace = Pace::Moved;
     } else if (!flushed_ || !runner_.idle()) {
       pace = Pace::Transferring;
     } else if (stage_ == Stage::Closed) {
       mailbox_.close();
-      closed_ = true;
+      stop();
     } else if (!open_.empty() || stage_ != Stage::Open) {
       pace = Pace::Waiting;
     } else if (sequencer_ && sequencer_->serves_others()) {
@@ -48,7 +50,12 @@ Member::Pace Member::cycle(Orders orders, std::vector<OperationPtr>& ended) {
     fail(Failure::Other,
          "the engine of " + rank_on_host(settings_, settings_.rank) + " failed: " + error.what());
   }
-  while (fault_ && !open_.empty()) {
+  if (stopping_since_ && !closed_) {
+    closed_ = has_stopped();
+    if (!closed_) pace = Pace::Waiting;
+  }
+  // Not before, or work still queued on the GPU could overwrite a tensor that its owner restores.
+  while (closed_ && fault_ && !open_.empty()) {
     const OperationPtr operation = open_.begin()->second;
     operation->outcome.failure = fault_->failure;
     operation->outcome.error = fault_->error;
@@ -231,7 +238,23 @@ void Member::fail(Failure failure, const std::string& error) {
       // That rank is out of reach, and finds out by its own timeout if it lives.
     }
   }
+  stop();
+}
+
+void Member::stop() {
+  stopping_since_ = Clock::now();
   runner_.abort();
+}
+
+bool Member::has_stopped() {
+  const double waited = seconds_since(*stopping_since_);
+  try {
+    // MPI opens a connection, and so sends an Abort to a new peer, only while it is being called.
+    if (waited < kLastLettersSeconds && !mailbox_.sent()) return false;
+  } catch (const std::exception&) {
+    return false;  // That letter is lost, and the next cycle looks at the rest.
+  }
+  return runner_.stopped() || waited > kStopSeconds;
 }
 
 void Member::trace(const std::optional<std::string>& path) {

@@ -37,6 +37,7 @@ class Member {
 
   // Whether this rank has nothing open and nothing left to send.
   bool idle() const { return open_.empty() && flushed_ && stage_ == Stage::Open; }
+  // Whether it has let go of MPI, NCCL and the GPU, after all have left or after a fault.
   bool closed() const { return closed_; }
   const std::optional<Abort>& fault() const { return fault_; }
   Stats stats() const;
@@ -57,6 +58,8 @@ class Member {
   void take_leave(bool ordered);
   void keep_watch();
   void fail(Failure failure, const std::string& error);
+  void stop();
+  bool has_stopped();
 
   const Settings& settings_;
   const Clock::time_point started_ = Clock::now();
@@ -77,6 +80,7 @@ class Member {
   std::set<int> drained_;  // On rank 0.
   bool flushed_ = true, closed_ = false;
   std::optional<Abort> fault_;
+  std::optional<Clock::time_point> stopping_since_;
 };
 
 }  // namespace horosign

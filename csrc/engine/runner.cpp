@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "engine/translate.h"
+#include "engine/words.h"
 
 namespace horosign {
 namespace {
@@ -13,6 +14,9 @@ constexpr int kMaxRunning = 64;
 constexpr size_t kMaxRunningBytes = 32 << 20;
 
 constexpr int kTagsPerLaunch = Program::kRounds + GpuLanes::kTags;
+
+// NCCL nearly always takes a launch within this time, so the engine need not come back for it.
+constexpr std::chrono::microseconds kQueueingTime{500};
 
 }  // namespace
 
@@ -83,11 +87,13 @@ bool Runner::start(Run& run, bool only_nccl_before) {
   Gpu* gpu = run.operations.front()->gpu;
   GpuLanes::Route route;
   if (gpu) {
-    route = gpu_lanes(*gpu).route(run.ranks, position, tag + Program::kRounds);
+    // Making a communicator waits for the device, so no other may be at work.
+    if (!gpu_lanes(*gpu).knows(run.ranks) && &run != &runs_.front()) return false;
+    route = gpu_->route(run.ranks, position, tag + Program::kRounds);
+    run.over_nccl = route.over_nccl;
     if (!route.transport && route.refusal.empty()) return false;
-    run.over_nccl = route.transport && route.transport->builtins();
-    // NCCL may block this thread while it connects to a peer, and its kernels hold up the stream.
-    // Neither may keep an earlier launch, which that peer could be waiting for, from ending.
+    // NCCL's kernels hold up the stream until the peers come. That must not keep an earlier
+    // launch, which one of them could be waiting for, from ending.
     if (run.over_nccl && !only_nccl_before) return false;
     for (const auto* operations : {&run.operations, &run.ballots}) {
       for (const OperationPtr& operation : *operations) {
@@ -108,9 +114,29 @@ bool Runner::start(Run& run, bool only_nccl_before) {
   return true;
 }
 
+// NCCL can block until a peer makes the same call. Meanwhile the engine must answer pings, and
+// give up if that peer fails, so the calls are made on another thread.
+bool Runner::queue_on_nccl(Run& run) {
+  const bool is_new = !queueing_.valid();
+  if (!worker_) worker_.emplace();
+  if (is_new) queueing_ = worker_->start([&program = *run.program] { program.advance(); });
+  if (!is_ready(queueing_, is_new ? kQueueingTime : kQueueingTime.zero())) {
+    gpu_->check();
+    return false;
+  }
+  queueing_.get();
+  nccl_traffic_ = gpu_->nccl_traffic();
+  return true;
+}
+
 bool Runner::has_ended(Run& run, bool& moved) {
   if (!run.program) return true;
-  moved = run.program->advance() || moved;
+  if (!run.over_nccl) {
+    moved = run.program->advance() || moved;
+  } else if (!run.fence) {
+    if (!queue_on_nccl(run)) return false;
+    moved = true;
+  }
   if (!run.program->finished()) return false;
   if (Gpu* gpu = run.operations.front()->gpu) {
     if (!run.fence) run.fence = std::make_unique<Fence>(*gpu, gpu_->stream().handle);
@@ -143,7 +169,7 @@ bool Runner::advance() {
     if (!has_ended(*run, moved)) {
       ++running;
       running_bytes += run->bytes;
-      only_nccl = only_nccl && run->over_nccl;
+      only_nccl = only_nccl && run->over_nccl && run->fence;
       ++run;
       continue;
     }
@@ -153,11 +179,43 @@ bool Runner::advance() {
     if (runs_.empty()) stats_.exchange_seconds += seconds_since(busy_since_);
     moved = true;
   }
+  limit_wait_for_nccl();
   return moved;
+}
+
+// NCCL's own links can be down, with no error, while every engine answers over MPI.
+void Runner::limit_wait_for_nccl() {
+  if (!gpu_) return;
+  const Clock::time_point now = Clock::now();
+  // A long gap is a job that was suspended.
+  const double gap = std::min(seconds_since(std::exchange(last_advance_, now), now), 0.1);
+  if (runs_.empty() || !runs_.front().over_nccl) return;
+  Run& run = runs_.front();
+  // Twice, so that a frozen rank is found first, and named.
+  const double limit = 2 * settings_.timeout_seconds;
+  if ((run.nccl_seconds += gap) < limit) return;
+  throw std::runtime_error(
+      std::string(run.program ? "NCCL has not finished " : "NCCL has not connected for ") +
+      label(run.operations.front()->request) + " among " + rank_list(run.ranks.list()) + " in " +
+      number_text(limit) +
+      " s (twice HOROSIGN_TIMEOUT_SECONDS); NCCL_DEBUG=INFO shows its links, NCCL_SOCKET_IFNAME "
+      "chooses them, and HOROSIGN_GPU_TRANSPORT=mpi does without NCCL");
 }
 
 void Runner::abort() {
   if (gpu_) gpu_->abort();
+}
+
+bool Runner::stopped() {
+  if (!gpu_) return true;
+  if (!gpu_->aborted() || (queueing_.valid() && !is_ready(queueing_))) return false;
+  try {
+    const GpuStream& stream = gpu_->stream();
+    if (!drained_) drained_ = std::make_unique<Fence>(stream.gpu, stream.handle);
+    return drained_->done();
+  } catch (const std::exception&) {
+    return true;  // A device that has failed runs nothing more.
+  }
 }
 
 void Runner::list_peers(Clock::time_point time, std::set<int>& peers) const {
@@ -170,9 +228,8 @@ void Runner::list_peers(Clock::time_point time, std::set<int>& peers) const {
 Stats Runner::stats() const {
   Stats stats = stats_;
   if (!runs_.empty()) stats.exchange_seconds += seconds_since(busy_since_);
-  const Traffic nccl = gpu_ ? gpu_->nccl_traffic() : Traffic{};
-  stats.bytes_sent = host_.transport.traffic.bytes_sent + nccl.bytes_sent;
-  stats.bytes_received = host_.transport.traffic.bytes_received + nccl.bytes_received;
+  stats.bytes_sent = host_.transport.traffic.bytes_sent + nccl_traffic_.bytes_sent;
+  stats.bytes_received = host_.transport.traffic.bytes_received + nccl_traffic_.bytes_received;
   for (const Pool::Usage& usage : {pool_->usage(), gpu_ ? gpu_->usage() : Pool::Usage{}}) {
     stats.buffer_bytes += usage.bytes;
     stats.buffer_allocations += usage.allocations;

@@ -7,6 +7,7 @@
 
 #include "engine/gpu_lanes.h"
 #include "engine/operation.h"
+#include "engine/worker.h"
 
 namespace horosign {
 
@@ -22,6 +23,7 @@ struct Stats {
 class Runner {
  public:
   Runner(Transport& host, const Kernels& kernels, const Settings& settings, NcclFinder find_nccl);
+  ~Runner() { abort(); }
 
   // Does what must precede an operation's request, and then puts it in `prepared`.
   void prepare(OperationPtr operation);
@@ -32,6 +34,8 @@ class Runner {
   bool advance();
   // Stops the GPU's transfers. The memory of unfinished launches is kept, as MPI may yet write it.
   void abort();
+  // After `abort`: whether NCCL has let go, and the GPU will touch no operation's memory again.
+  bool stopped();
 
   bool preparing() const { return !packing_.empty(); }
   bool idle() const { return packing_.empty() && runs_.empty(); }
@@ -55,6 +59,7 @@ class Runner {
     std::vector<OperationPtr> operations, ballots;
     size_t bytes = 0;
     bool over_nccl = false;
+    double nccl_seconds = 0;  // How long it has waited for NCCL as the oldest run.
     std::unique_ptr<Program> program;
     std::unique_ptr<Fence> fence;
   };
@@ -63,7 +68,9 @@ class Runner {
   void packed(OperationPtr operation, const int32_t* flags);
   // Returns whether the run has started, or has been refused and so has no program.
   bool start(Run& run, bool only_nccl_before);
+  bool queue_on_nccl(Run& run);
   bool has_ended(Run& run, bool& moved);
+  void limit_wait_for_nccl();
 
   const Settings& settings_;
   NcclFinder find_nccl_;
@@ -72,8 +79,14 @@ class Runner {
   std::unique_ptr<GpuLanes> gpu_;
   std::deque<Packing> packing_;
   std::list<Run> runs_;  // In order: those that have started, then the rest.
-  Clock::time_point busy_since_;
+  Clock::time_point busy_since_, last_advance_ = Clock::now();
   Stats stats_;
+  Traffic nccl_traffic_;
+  std::unique_ptr<Fence> drained_;
+
+  // While `queueing_` is valid, the worker owns one run's program and NCCL's counts of traffic.
+  std::future<void> queueing_;
+  std::optional<Worker> worker_;  // Last, so that it ends before what it uses.
 };
 
 }  // namespace horosign

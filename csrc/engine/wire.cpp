@@ -100,9 +100,11 @@ class Reader {
   uint64_t number(uint64_t most) {
     uint64_t value = 0;
     for (int shift = 0;; shift += 7) {
-      require(!bytes_.empty() && shift < 64);
+      require(!bytes_.empty());
       const auto byte = static_cast<unsigned char>(bytes_.front());
       bytes_.remove_prefix(1);
+      // No bits past the 64th, and no leading zeros.
+      require((shift < 63 || byte == 1) && (shift == 0 || byte != 0));
       value |= static_cast<uint64_t>(byte & 127) << shift;
       if (byte < 128) break;
     }

@@ -71,9 +71,9 @@ std::optional<Mailbox::Letter> Mailbox::receive() {
   return std::nullopt;
 }
 
-bool Mailbox::flushed() {
+bool Mailbox::sent() {
   while (!outgoing_.empty() && outgoing_.front().transfer->done()) outgoing_.pop_front();
-  return outgoing_.empty() && to_self_.empty();
+  return outgoing_.empty();
 }
 
 }  // namespace horosign

@@ -23,8 +23,10 @@ class Mailbox {
   // A letter to this rank itself never touches the transport.
   void send(int to, std::string text);
   std::optional<Letter> receive();
-  // Whether every letter sent has left, and every letter to this rank itself has been read.
-  bool flushed();
+  // Whether every letter to another rank has left.
+  bool sent();
+  // Whether, besides, every letter to this rank itself has been read.
+  bool flushed() { return sent() && to_self_.empty(); }
   // Withdraws the standing receive, so that the communicator can be freed.
   void close() { incoming_.reset(); }
 

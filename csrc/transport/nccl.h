@@ -1,6 +1,7 @@
 // The transport over an NCCL communicator of horosign's own.
 #pragma once
 
+#include <atomic>
 #include <future>
 
 #include "transport/gpu_stream.h"
@@ -8,12 +9,20 @@
 
 namespace horosign {
 
-// Every member must make the same calls in the same order.
+template <typename T>
+bool is_ready(const std::future<T>& future, std::chrono::microseconds patience = {}) {
+  return future.wait_for(patience) == std::future_status::ready;
+}
+
+// Every member must make the same calls in the same order. NCCL connects two ranks at their first
+// use of each route, and blocks until both have come. So one thread may make the calls that move
+// bytes while another, which must stay free, uses `check` and `abort`.
 class NcclTransport final : public Transport, private Builtins {
  public:
   // Starts to connect `ranks`, which ascend and hold this rank at `position`.
   NcclTransport(const nccl::Api& api, const GpuStream& stream, const nccl::UniqueId& id,
                 std::vector<int> ranks, int position);
+  ~NcclTransport() override { abort(); }
 
   // Nothing else may be called until this has returned true.
   bool connected();
@@ -21,11 +30,13 @@ class NcclTransport final : public Transport, private Builtins {
   std::unique_ptr<Transfer> start(const Round& round, Tag tag) override;
   Builtins* builtins() override { return this; }
   void check() override;
-  // Ends the kernels that wait for a peer, so that the stream can drain.
-  void abort() { comm_.reset(); }
+  // Starts to end the calls and kernels that wait for a peer, and to free the communicator.
+  void abort();
+  bool aborted() const { return !aborting_.valid() || is_ready(aborting_); }
 
  private:
-  using Communicator = std::shared_ptr<nccl::OpaqueComm>;
+  class Communicator;
+  class Call;
 
   void allgather(const void* input, void* output, size_t bytes_each) override;
   void broadcast(void* data, size_t bytes, int root_position) override;
@@ -38,8 +49,10 @@ class NcclTransport final : public Transport, private Builtins {
   const GpuStream& stream_;
   std::vector<int> ranks_;
   int position_;
-  std::future<Communicator> connecting_;
-  Communicator comm_;
+  std::future<std::shared_ptr<Communicator>> connecting_;
+  std::shared_ptr<Communicator> comm_;
+  std::atomic<bool> given_up_{false};
+  std::future<void> aborting_;
 };
 
 }  // namespace horosign
