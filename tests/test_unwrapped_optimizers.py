@@ -1,0 +1,107 @@
+"""hs.optim on its own: a world of one rank, without MPI."""
+
+import copy
+import math
+
+import pytest
+import torch
+
+import horosign as hs
+import reference
+from reference import array, same_bits
+from training import DTYPES, SIGN_OPTIMIZERS, assert_same, awkward, build, push, snapshot, weights
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        push(step, make=awkward, rank=0, only=None if step % 3 else [1])(model)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("name", SIGN_OPTIMIZERS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_steps_equal_the_reference(name, dtype):
+    model = weights("cpu", [(), (65,), (0,), (2, 3, 4, 5)], dtype)
+    model[3].data = model[3].data.contiguous(memory_format=torch.channels_last)
+    optimizer = getattr(hs.optim, name)(model.parameters(), lr=1e-3)
+    references = [reference.Training(name, array(p), 1, 1e-3, dtype=dtype) for p in model]
+    for step in range(6):
+        train(model, optimizer, [step])
+        for parameter, expected in zip(model, references, strict=True):
+            gradient = None if parameter.grad is None else array(parameter.grad)
+            assert same_bits(array(parameter), expected.step([gradient]))
+    assert not hs.is_initialized()
+
+
+@pytest.mark.parametrize("name", SIGN_OPTIMIZERS)
+def test_a_state_dict_or_a_copy_goes_on_with_the_same_bits(name):
+    model = weights("cpu", dtype=torch.bfloat16)
+    optimizer = build(name, model.parameters(), lr=1e-3)
+    train(model, optimizer, range(3))
+    twin = copy.deepcopy(model)
+    loaded = build(name, twin.parameters())
+    loaded.load_state_dict(optimizer.state_dict())
+    runs = [(model, optimizer), (twin, loaded), copy.deepcopy((model, optimizer))]
+    for run in runs:
+        train(*run, range(3, 6))
+        assert_same(snapshot(*run), snapshot(*runs[0]))
+
+
+def test_momentum_decays_to_zero_rather_than_sticking_at_a_denormal():
+    (parameter,) = weights("cpu", [(3,)])
+    optimizer = hs.optim.Signum([parameter], lr=1e-3)
+    for value in [1e-36] + [0] * 30:
+        parameter.grad = torch.full((3,), float(value))
+        optimizer.step()
+    assert optimizer.state[parameter]["momentum_buffer"].tolist() == [0, 0, 0]
+
+
+def test_a_nan_skips_the_step():
+    model = weights("cpu")
+    optimizer = build("SignAdamW", model.parameters())
+    train(model, optimizer, range(2))
+    before = snapshot(model, optimizer)
+    model[2].grad[0] = math.nan
+    with pytest.warns(UserWarning, match=r"parameter\.2.*skipped"):
+        optimizer.step()
+    assert_same(snapshot(model, optimizer), before)
+
+
+def test_autograd_notices_that_a_step_changed_the_weights():
+    model = weights("cpu")
+    loss = model[1].square().sum()
+    train(model, build("SignSGD", model.parameters()), [1])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SignSGD", {"lr": -1}),
+        ("SignSGD", {"lr": math.nan}),
+        ("SignSGD", {"weight_decay": -1}),
+        ("Signum", {"momentum": 1}),
+        ("Lion", {"betas": (0.9,)}),
+        ("SignAdamW", {"betas": (0.9, 1)}),
+        ("SignAdamW", {"eps": 0}),
+    ],
+)
+def test_options_out_of_range_are_refused_by_name(name, options):
+    with pytest.raises(ValueError, match=next(iter(options)).removesuffix("s")):
+        build(name, weights("cpu").parameters(), **options)
+
+
+def test_the_state_of_another_rule_or_model_is_refused_and_changes_nothing():
+    model, other = weights("cpu"), weights("cpu", [(5, 27), (71,), (3,)])
+    lion, signum = build("Lion", model.parameters()), build("Signum", model.parameters())
+    foreign = build("Lion", other.parameters())
+    train(model, lion, range(2))
+    train(other, foreign, range(2))
+    before = snapshot(model, lion)
+    with pytest.raises(ValueError, match="not a Lion's"):
+        lion.load_state_dict(signum.state_dict())
+    with pytest.raises(ValueError, match="another model"):
+        lion.load_state_dict(foreign.state_dict())
+    assert_same(snapshot(model, lion), before)
