@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -82,8 +83,18 @@ class Scaling:
         self._scaler = frame.f_locals["self"]
 
     @classmethod
-    def of(cls, optimizer: torch.optim.Optimizer) -> Scaling | None:
-        return cls(optimizer) if vars(optimizer).get("found_inf") is not None else None
+    @contextlib.contextmanager
+    def of(cls, optimizer: torch.optim.Optimizer) -> Iterator[Scaling | None]:
+        """Around a step. Gives None if no GradScaler is calling."""
+        if vars(optimizer).get("found_inf") is None:
+            yield None
+            return
+        try:
+            yield cls(optimizer)
+        except BaseException:
+            # The scaler removes them only after a step that returns, and trips over them later.
+            del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
+            raise
 
     def unscale(self) -> None:
         if self._is_scaled:

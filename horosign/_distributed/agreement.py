@@ -16,13 +16,15 @@ from horosign._process_sets import ProcessSet, resolve
 from horosign._session import Own, Pending
 
 WINDOW_STEPS = 50
-# Honest ranks' shares over a window lie within a point or two of each other.
-_FAR_BELOW = 0.08
+# In `make bad-voters` an honest rank's share stays within 4 points of the median. A carry's
+# rounding decides most bits, so with one they stay within 0.2, and a bad rank is only 5 behind.
+_FAR_BELOW, _FAR_BELOW_WITH_CARRY = 0.08, 0.03
 
 
 class Agreement:
-    def __init__(self, process_set: ProcessSet, number: int) -> None:
+    def __init__(self, process_set: ProcessSet, number: int, carries: bool) -> None:
         self._process_set, self._number = process_set, number
+        self._far_below = _FAR_BELOW_WITH_CARRY if carries else _FAR_BELOW
         self._members = resolve(process_set)[1]
         # For each step and rank: the bits that count, and those of them against the verdict.
         self._window: deque[npt.NDArray[np.int64]] = deque(maxlen=WINDOW_STEPS)
@@ -75,8 +77,10 @@ class Agreement:
     def _name_outliers(self) -> None:
         shares = self.shares()
         usual = float(np.median(shares))
+        # Three standard deviations of a share, which matter only for a tiny model.
+        chance = 1.5 / max(1, np.sum(self._window, axis=0)[:, 0].min()) ** 0.5
         for rank, share in zip(self._members.ranks, shares, strict=True):
-            if share < usual - _FAR_BELOW and rank not in self._named:
+            if share < usual - self._far_below - chance and rank not in self._named:
                 self._named.add(rank)
                 _log.warn(
                     f"rank {rank} agreed with the verdict in {share:.0%} of its bits over the last "

@@ -122,7 +122,8 @@ class Averaging(Driver[_Gradients]):
         }
 
     def send_early(self, parcel: _Gradients) -> None:
-        parcel.send(quiet=True)
+        if all(map(Entry.still_fits, parcel.entries)):
+            parcel.send(quiet=True)
 
     def end_pass(self) -> bool:
         self._is_reduced = self._was_synchronized = False

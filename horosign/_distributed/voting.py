@@ -19,7 +19,7 @@ from horosign._errors import HorosignError
 from horosign._kernels import Rule
 from horosign._meetings import Note
 from horosign._torch import Scaling
-from horosign.optim._base import SignOptimizerBase
+from horosign.optim._base import SignOptimizerBase, warns_of_lr
 from horosign.optim._bucket import Bucket, UpdateRule
 from horosign.optim._roster import select
 
@@ -48,6 +48,8 @@ class Voting(Driver[Ballots]):
                 "SignAdamW's carry already repays the votes of zeros, so it takes no abstain=True"
             )
         super().__init__(optimizer, names, options, Checks())
+        # Other optimizers scale their steps in ways of their own, so no one limit fits them.
+        self._watches_lr = isinstance(optimizer, torch.optim.SGD)
         self.agreement: Agreement | None = None
         self._parked: dict[int, torch.Tensor] = {}  # The carries of parameters outside the plan.
         self._loaded_carries: Carries | None = None  # To replace the present ones; {} for zeros.
@@ -66,7 +68,7 @@ class Voting(Driver[Ballots]):
         if in_new_session:
             super().start_afresh(in_new_session)
             self._parked = {}
-            self.agreement = Agreement(self.options.process_set, self.number)
+            self.agreement = Agreement(self.options.process_set, self.number, self.carries)
 
     def loaded(self) -> None:
         super().loaded()
@@ -258,6 +260,8 @@ class Voting(Driver[Ballots]):
         return False
 
     def before_step(self, scaling: Scaling | None) -> bool:
+        if self._watches_lr:
+            self._watches_lr = not warns_of_lr(self.optimizer, "SGD with op=MajorityVote")
         return self.rule._moves_weights or self._vote(scaling)
 
     def sign_step(self, optimizer: SignOptimizerBase, scaling: Scaling | None) -> None:

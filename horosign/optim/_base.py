@@ -27,6 +27,18 @@ def require(name: str, value: float, below: float = math.inf) -> None:
         raise ValueError(f"{name} is {value}; it must be finite, at least 0{limit}")
 
 
+def warns_of_lr(optimizer: torch.optim.Optimizer, subject: str) -> bool:
+    """Warn if the learning rate would wreck a sign step, and say whether it would."""
+    lr = max(float(group["lr"]) for group in optimizer.param_groups)
+    if lr >= _RECKLESS_LR:
+        _log.warn(
+            f"{subject} moves every weight by the whole learning rate in every step, so lr={lr:g}, "
+            "which may suit plain SGD, is likely to wreck training; start from what suits Adam, "
+            "such as 1e-3"
+        )
+    return lr >= _RECKLESS_LR
+
+
 class Alone:
     """The steps of a world of one rank, in which the ballot is the verdict."""
 
@@ -76,14 +88,7 @@ class SignOptimizerBase(UpdateRule, torch.optim.Optimizer):
         """Raise ValueError for a group's options that the rule cannot use."""
 
     def _look_at_lr(self) -> None:
-        lr = max(float(group["lr"]) for group in self.param_groups)
-        if lr >= _RECKLESS_LR and not self._has_warned_of_lr:
-            self._has_warned_of_lr = True
-            _log.warn(
-                f"{type(self).__name__} moves every weight by the whole learning rate in every "
-                f"step, so lr={lr:g}, which may suit SGD, is likely to wreck training; start from "
-                "what suits Adam, such as 1e-3"
-            )
+        self._has_warned_of_lr = self._has_warned_of_lr or warns_of_lr(self, type(self).__name__)
 
     @overload
     def step(self, closure: None = None) -> None: ...
