@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import ctypes
 import dataclasses
+import faulthandler
 import os
 import signal
 import socket
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 __version__ = version("horosign")
+
+_ABORT_SECONDS = 3
 
 _lock = threading.RLock()
 # After shutdown(), the last session still serves its peers until they have all left too.
@@ -193,6 +196,10 @@ class _Process:
                 # The survivors are told of a death by signal, and of no other.
                 os.kill(os.getpid(), signal.SIGKILL)
             if not MPI.Is_finalized():
+                # Behind a cut link, MPI_Abort would wait for mpirun's answer for ever. Unlike a
+                # Timer, this exit can be arranged while the interpreter shuts down.
+                nowhere = os.open(os.devnull, os.O_WRONLY)
+                faulthandler.dump_traceback_later(_ABORT_SECONDS, exit=True, file=nowhere)
                 self._world.Abort(1)
             os._exit(1)
 
