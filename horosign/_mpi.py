@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from horosign._errors import HorosignError
 
@@ -104,7 +104,7 @@ def communicator(given: Intracomm | Sequence[int] | None) -> Intracomm:
         raise ValueError(f"comm is {given!r}; pass an mpi4py communicator or a list of ranks")
     if not given:
         # A duplicate would need the dead ranks too.
-        return world.Shrink() if survives_deaths() else world.Dup()
+        return cast("Intracomm", world.Shrink()) if survives_deaths() else world.Dup()
     ranks = list(given)
     if len(set(ranks)) < len(ranks) or not set(ranks) <= set(range(world.size)):
         raise ValueError(f"comm is {ranks}; list distinct ranks from 0 to {world.size - 1}")
