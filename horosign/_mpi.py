@@ -66,7 +66,7 @@ def start() -> None:
         raise HorosignError(
             f"{variable} says that {size} ranks were started, but MPI sees only this one, so each "
             "would train alone. That happens under torchrun, or under the launcher of another MPI "
-            f"than {' '.join(map(str, MPI.get_vendor()))}; start the job with `horosignrun -np "
+            f"than {MPI.get_vendor()[0]}; start the job with `horosignrun -np "
             f"{size} python ...`"
         )
 
