@@ -30,6 +30,7 @@ def run_ranks(python, ranks, reports, *arguments):
             "PATH": f"{Path(python).parent}{os.pathsep}{os.environ['PATH']}",
             "HOROSIGN_TEST_REPORTS": str(reports),
             "HOROSIGN_TIMEOUT_SECONDS": "60",
+            "OMP_NUM_THREADS": "1",
         },
     )
     if job.returncode != 0:
