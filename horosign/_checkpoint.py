@@ -233,10 +233,10 @@ def save_checkpoint(
     `ValueError` for a value that `torch.load(weights_only=True)` would refuse.
     """
     things = _things(model, optimizer, more)
-    call = _Call("save", path, things)
     drivers = _drivers(things)
     for driver in drivers.values():
-        driver.flush()
+        driver.flush()  # Before any meeting: under Async, a rank may be waiting for a round.
+    call = _Call("save", path, things)
     shared: dict[str, Any] = {
         name: {"shapes": _shapes(o)} for name, o in _optimizers(things).items()
     }
@@ -323,6 +323,8 @@ def load_checkpoint(
     is no file, and `ValueError` if it is damaged, foreign or does not fit; nothing changes then.
     """
     things = _things(model, optimizer, more)
+    for driver in _drivers(things).values():
+        driver.flush(compares=False)  # Or a late verdict would move the loaded weights.
     call = _Call("load", path, things)
     parts: list[Part] = []
     with call.together():
@@ -355,8 +357,6 @@ def load_checkpoint(
         for name, thing in things.items()
         if name not in optimizers and not (is_resized and isinstance(thing, torch.Generator))
     }
-    for driver in _drivers(things).values():
-        driver.flush(compares=False)  # Or a late verdict would move the loaded weights.
     _put_all(call, restored, own["state"])
     with call.together():
         for name, known in optimizers.items():

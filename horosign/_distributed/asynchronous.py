@@ -89,6 +89,7 @@ class AsyncVoting(Scheduled, Voting):
         self._verdicts_applied = self._commits_seen = 0  # The commits are those of other ranks.
         self._last_cast = self._last_applied = -1  # Of this rank's steps.
         self._comparisons: deque[Pending] = deque()
+        self._opening: Pending | None = None  # The first comparison since a flush.
         self.is_flushed = True
 
     @property
@@ -157,7 +158,9 @@ class AsyncVoting(Scheduled, Voting):
             self._options_may_differ = True
         topics["weights"] = dict(checks.describe_weights(entries))
         name = Own(f"the comparison of optimizer {self.number}", counted=True)
-        self._comparisons.append(self.post(name, topics, quiet=True))
+        self._comparisons.append(self.post(name, topics, quiet=not with_model))
+        if with_model:
+            self._opening = self._comparisons[-1]
 
     def _review(self, waits: bool) -> None:
         while self._comparisons and (waits or self._comparisons[0].poll()):
@@ -307,6 +310,10 @@ class AsyncVoting(Scheduled, Voting):
             return
         self.attach()
         self._follow_model()
+        if compares and self._opening is not None:
+            # A rank that has already raised for what this one shows will not come to the flush.
+            self._opening.wait()
+            self._review(waits=False)
         with self._explained():
             for verdict in self.rounds.flush():
                 self._apply(verdict)

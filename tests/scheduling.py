@@ -1,0 +1,82 @@
+"""What the tests of both schedules share: a model whose gradients every rank can foresee."""
+
+import contextlib
+import gc
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+import horosign as hs
+import reference as ref
+
+SHAPES = [(65,), (3, 50), (1,)]
+
+
+@pytest.fixture
+def wreck_cleared():
+    """A traceback keeps an optimizer alive, which a later test's broadcast would then flush."""
+    yield
+    gc.collect()
+
+
+leaves_a_wreck = pytest.mark.usefixtures("wreck_cleared")
+
+
+def parameters(device, dtype=torch.float32, shapes=SHAPES):
+    generator = torch.Generator().manual_seed(0)
+    values = [torch.randn(shape, generator=generator) for shape in shapes]
+    return [torch.nn.Parameter(value.to(device, dtype)) for value in values]
+
+
+def gradient(parameter, rank, step):
+    """A fifth of it is zeros."""
+    rng = np.random.default_rng([rank, step, parameter.numel()])
+    values = rng.standard_normal(parameter.shape) * (rng.random(parameter.shape) > 0.2)
+    return ref.rounded(values, parameter.dtype)
+
+
+def give(parameter, values):
+    parameter.grad = None if values is None else torch.tensor(values).to(parameter)
+
+
+def wrap(params, schedule, rule="Signum", lr=0.01, weight_decay=0.1, **options):
+    kind = torch.optim.SGD if rule == "SGD" else getattr(hs.optim, rule)
+    more = {"momentum": 0.9} if rule == "SGD" else {}
+    optimizer = kind(params, lr=lr, weight_decay=weight_decay, **more)
+    names = [
+        (f"p{i}", p) for i, p in enumerate(p for g in optimizer.param_groups for p in g["params"])
+    ]
+    return hs.DistributedOptimizer(optimizer, names, schedule=schedule, **options)
+
+
+def take_steps(optimizer, steps):
+    for step in steps:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                give(parameter, gradient(parameter, hs.rank(), step))
+        optimizer.step()
+
+
+def values(params):
+    return [ref.array(parameter) for parameter in params]
+
+
+def assert_equal(params, expected):
+    for actual, wanted in zip(values(params), expected, strict=True):
+        assert ref.same_bits(actual, wanted), (actual, wanted)
+
+
+def assert_replicas_equal(params):
+    for theirs in hs.allgather_object(values(params)):
+        assert_equal(params, theirs)
+
+
+@contextlib.contextmanager
+def warns_on(rank, *words):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    found = [w for w in caught if all(word in str(w.message) for word in words)]
+    assert len(found) == (hs.rank() == rank), [str(w.message) for w in caught]

@@ -1,0 +1,92 @@
+"""Under a schedule, a rank that is late, gone or dead is named, and the survivors go on."""
+
+import re
+
+from jobs import run_script
+
+SETUP = """
+    import os, signal, sys, time
+    from pathlib import Path
+    import torch
+    import horosign as hs
+
+    def wrap(schedule, rule=hs.optim.Signum):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(20, 5)
+        return model, hs.DistributedOptimizer(rule(model.parameters(), lr=1e-2), schedule=schedule)
+
+    def step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.randn(20) + hs.rank()).square().sum().backward()
+        optimizer.step()
+"""
+
+
+def test_a_late_rank_is_reported_and_one_that_has_left_is_an_error(tmp_path):
+    source = """
+    log = Path(os.environ["LOG"])
+    hs.init()
+    if hs.rank() == 0:
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    for schedule, name in ((hs.Delayed(), "delayed step"), (hs.Async(), "asynchronous vote")):
+        hs.init()
+        pair = wrap(schedule)
+        while hs.rank() == 1 and name not in log.read_text():
+            time.sleep(0.05)
+        for _ in range(3):
+            step(*pair)
+        try:
+            while hs.rank() == 0:
+                step(*pair)
+        except hs.HorosignError as error:
+            print(error)
+        hs.shutdown()
+
+    hs.init()
+    model, optimizer = wrap(hs.Async(0.5, quorum=1))
+    for turn in (0, 1, 0, 0):
+        if hs.rank() == turn:
+            step(model, optimizer)
+        hs.barrier()
+    """
+    log = tmp_path / "log"
+    log.touch()
+    env = {"LOG": str(log), "HOROSIGN_STALL_CHECK_TIME_SECONDS": "0.5"}
+    job = run_script(SETUP + source, 2, flags=["--comm-info"], env=env, timeout=240)
+    text = log.read_text()
+    assert job.returncode == 0, job.stderr + text
+    for name in ("delayed step", "asynchronous vote"):
+        assert re.search(rf"the {name} of optimizer \d on rank 0 has waited \d+ s for rank 1", text)
+    assert len(re.findall(r"rank 1 on \S+ has shut down", job.stdout)) == 2
+    assert re.search(r"discarded +1 ballots of rank 1\n", text)
+
+
+def test_the_survivors_of_a_dead_rank_end_with_identical_replicas():
+    source = """
+    hs.init()
+    pairs = [
+        wrap(hs.Delayed(2), hs.optim.SignAdamW),
+        wrap(hs.Delayed(), torch.optim.SGD),
+        wrap(hs.Async(quorum=3)),
+    ]
+    kept = {f"thing{i}": thing for i, thing in enumerate(sum(pairs, ()))}
+
+    @hs.elastic.run
+    def train(state):
+        while state.steps < 12:
+            if hs.size() == 3 and hs.rank() == 0 and state.steps == 7:
+                os.kill(os.getpid(), signal.SIGKILL)
+            for pair in pairs:
+                step(*pair)
+            state.steps += 1
+            if state.steps % 3 == 0:
+                state.commit()
+        for _, optimizer in pairs:
+            optimizer.flush()
+
+    train(hs.elastic.TorchState(steps=0, **kept))
+    own = [[p.tolist() for p in model.parameters()] for model, _ in pairs]
+    print("identical" if hs.allgather_object(own) == [own, own] else "different")
+    """
+    job = run_script(SETUP + source, 3, flags=["--min-np", 2], timeout=240)
+    assert job.stdout.count("identical") == 2, job.stdout + job.stderr
