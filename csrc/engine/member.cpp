@@ -26,7 +26,7 @@ Member::Pace Member::cycle(Orders orders, std::vector<OperationPtr>& ended) {
   for (const OperationPtr& operation : orders.operations) open_[operation->request.id] = operation;
   Pace pace = Pace::Idle;
   try {
-    if (stopping_since_) {
+    if (stopping_) {
       // It takes no more work. Once it is closed MPI may be finalized, and is left alone.
     } else if (work(orders)) {
       pace = Pace::Moved;
@@ -50,7 +50,7 @@ Member::Pace Member::cycle(Orders orders, std::vector<OperationPtr>& ended) {
     fail(Failure::Other,
          "the engine of " + rank_on_host(settings_, settings_.rank) + " failed: " + error.what());
   }
-  if (stopping_since_ && !closed_) {
+  if (stopping_ && !closed_) {
     closed_ = has_stopped();
     if (!closed_) pace = Pace::Waiting;
   }
@@ -242,12 +242,12 @@ void Member::fail(Failure failure, const std::string& error) {
 }
 
 void Member::stop() {
-  stopping_since_ = Clock::now();
+  stopping_.emplace();
   runner_.abort();
 }
 
 bool Member::has_stopped() {
-  const double waited = seconds_since(*stopping_since_);
+  const double waited = stopping_->seconds();
   try {
     // MPI opens a connection, and so sends an Abort to a new peer, only while it is being called.
     if (waited < kLastLettersSeconds && !mailbox_.sent()) return false;

@@ -80,7 +80,7 @@ class Member {
   std::set<int> drained_;  // On rank 0.
   bool flushed_ = true, closed_ = false;
   std::optional<Abort> fault_;
-  std::optional<Clock::time_point> stopping_since_;
+  std::optional<PollTimer> stopping_;
 };
 
 }  // namespace horosign

@@ -185,15 +185,11 @@ bool Runner::advance() {
 
 // NCCL's own links can be down, with no error, while every engine answers over MPI.
 void Runner::limit_wait_for_nccl() {
-  if (!gpu_) return;
-  const Clock::time_point now = Clock::now();
-  // A long gap is a job that was suspended.
-  const double gap = std::min(seconds_since(std::exchange(last_advance_, now), now), 0.1);
   if (runs_.empty() || !runs_.front().over_nccl) return;
   Run& run = runs_.front();
   // Twice, so that a frozen rank is found first, and named.
   const double limit = 2 * settings_.timeout_seconds;
-  if ((run.nccl_seconds += gap) < limit) return;
+  if (run.nccl_wait.seconds() < limit) return;
   throw std::runtime_error(
       std::string(run.program ? "NCCL has not finished " : "NCCL has not connected for ") +
       label(run.operations.front()->request) + " among " + rank_list(run.ranks.list()) + " in " +

@@ -59,7 +59,7 @@ class Runner {
     std::vector<OperationPtr> operations, ballots;
     size_t bytes = 0;
     bool over_nccl = false;
-    double nccl_seconds = 0;  // How long it has waited for NCCL as the oldest run.
+    PollTimer nccl_wait;  // How long it has waited for NCCL as the oldest run.
     std::unique_ptr<Program> program;
     std::unique_ptr<Fence> fence;
   };
@@ -79,7 +79,7 @@ class Runner {
   std::unique_ptr<GpuLanes> gpu_;
   std::deque<Packing> packing_;
   std::list<Run> runs_;  // In order: those that have started, then the rest.
-  Clock::time_point busy_since_, last_advance_ = Clock::now();
+  Clock::time_point busy_since_;
   Stats stats_;
   Traffic nccl_traffic_;
   std::unique_ptr<Fence> drained_;

@@ -1,9 +1,11 @@
 // All that an engine is told when it is built.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +16,21 @@ using Clock = std::chrono::steady_clock;
 inline double seconds_since(Clock::time_point then, Clock::time_point now = Clock::now()) {
   return std::chrono::duration<double>(now - then).count();
 }
+
+// Time spent polling. A long gap counts for little: the process was suspended or starved in it.
+class PollTimer {
+ public:
+  double seconds() {
+    const Clock::time_point now = Clock::now();
+    if (last_) seconds_ += std::min(seconds_since(*last_, now), 0.1);
+    last_ = now;
+    return seconds_;
+  }
+
+ private:
+  std::optional<Clock::time_point> last_;
+  double seconds_ = 0;
+};
 
 enum class GpuTransport : uint8_t { Auto, Nccl, Mpi };
 
