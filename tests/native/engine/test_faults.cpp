@@ -1,0 +1,171 @@
+// A failure of NCCL or of a GPU on one rank reaches every rank, and leaves nothing running.
+#include "fake_nccl.h"
+#include "task.h"
+
+namespace horosign::testing {
+namespace {
+
+using fake_nccl::Mishap;
+
+// A task that makes that call of NCCL's.
+Task task_with(const std::string& call) {
+  Task task;
+  task.rows = {call == "ncclAllReduce" ? 9000 : 300};
+  if (call == "ncclBroadcast") task.kind = Kind::Broadcast;
+  if (call != "ncclAllReduce" && call != "ncclBroadcast") task.op = Op::MajorityVote;
+  if (call != "ncclAllGather") task.exchange = Exchange::Sharded;
+  return task;
+}
+
+void check_failed(const Rank& rank, const Started& started, const std::string& cause) {
+  const std::string error = started.error(Failure::Other);
+  CHECK_THAT(contains(error, cause), error);
+  CHECK_THAT(rank.gpu.unfinished() == 0, "The GPU can still write to the failed tensors.");
+  CHECK(rank.engine.fault().value().error == error);
+  Task later;
+  later.on_gpu = false;
+  CHECK(Started(rank, later).error(Failure::Other) == error);
+}
+
+// Arms a failure on `victim`, before or after NCCL has connected. New engines must then work.
+void check_fault(int size, int victim, bool connected, const Task& task, const std::string& cause,
+                 const std::function<void(const FakeGpu&)>& arm) {
+  Job job(size);
+  if (!connected) arm(*job.gpus[victim]);
+  const auto program = [&](const Rank& rank) {
+    if (connected) Started(rank, task).check();
+    if (connected && rank.rank == victim) arm(rank.gpu);
+    const Started first(rank, task);
+    rank.wait(*first.operation);
+    const std::string error =
+        "the engine of rank " + std::to_string(victim) + " on node failed: " + cause;
+    // A rank can have all that it needs from the victim before that fails.
+    if (rank.rank != victim && first.operation->outcome.failure == Failure::None) {
+      first.check();
+      return check_failed(rank, Started(rank, task), error);
+    }
+    check_failed(rank, first, error);
+  };
+  job.run(program, true);
+  job.run([&](const Rank& rank) { Started(rank, task).check(); });
+}
+
+void check_failing_call(int size, int victim, bool connected, const std::string& call,
+                        int skips = 0) {
+  check_fault(size, victim, connected, task_with(call),
+              call + " failed: unhandled system error (as the test asked)",
+              [&](const FakeGpu& gpu) { fake_nccl::fail_call(gpu, call, skips); });
+}
+
+TEST(an_nccl_error_at_start_up_reaches_every_rank) {
+  check_failing_call(3, 0, false, "ncclGetUniqueId");
+  check_failing_call(2, 0, false, "ncclCommInitRank");
+  check_failing_call(4, 2, false, "ncclCommInitRank");
+}
+
+TEST(an_nccl_error_in_a_call_reaches_every_rank) {
+  int size = 2;
+  for (const char* call :
+       {"ncclGroupStart", "ncclSend", "ncclRecv", "ncclGroupEnd", "ncclAllGather", "ncclAllReduce",
+        "ncclBroadcast", "ncclCommGetAsyncError"}) {
+    check_failing_call(size, 0, true, call);
+    check_failing_call(size, size - 1, true, call);
+    size = 2 + (size + 2) % 3;
+  }
+  check_failing_call(3, 1, true, "ncclSend", 1);      // In the middle of a group.
+  check_failing_call(3, 1, true, "ncclGroupEnd", 1);  // In the second round.
+}
+
+TEST(ranks_blocked_in_their_first_nccl_call_learn_that_a_peer_has_failed) {
+  check_failing_call(3, 2, false, "ncclSend");
+  check_failing_call(2, 0, false, "ncclAllGather");
+}
+
+TEST(an_nccl_error_in_the_background_reaches_every_rank) {
+  for (const Mishap mishap : {Mishap::ErrorAndHang, Mishap::ErrorAndEnd}) {
+    for (int size = 2; size <= 4; ++size) {
+      check_fault(size, size % 3 % size, true, task_with(size == 3 ? "ncclSend" : "ncclAllGather"),
+                  "an NCCL transfer failed",
+                  [&](const FakeGpu& gpu) { fake_nccl::fail_kernel(gpu, mishap); });
+    }
+  }
+}
+
+// Aborting one waits for the device, on which the other's kernel is stuck. So both orders are
+// tried.
+TEST(several_communicators_are_aborted_together) {
+  for (const int stuck : {1, 2}) {
+    std::atomic<int> connected{0};
+    Job(3).run(
+        [&](const Rank& rank) {
+          std::vector<Task> pairs(3);
+          for (const int peer : {1, 2}) {
+            pairs[peer].members = {0, peer};
+            if (pairs[peer].includes(rank.rank)) Started(rank, pairs[peer]).check();
+          }
+          ++connected;
+          AWAIT(connected == 3);
+          if (rank.rank == 0) fake_nccl::fail_kernel(rank.gpu, Mishap::ErrorAndHang);
+          const Task task = pairs[stuck].includes(rank.rank) ? pairs[stuck] : Task{};
+          check_failed(rank, Started(rank, task), "an NCCL transfer failed");
+        },
+        true);
+  }
+}
+
+TEST(an_nccl_transfer_that_never_ends_times_out) {
+  Job job(2);
+  for (Settings& settings : job.settings) settings.timeout_seconds = 2;
+  fake_nccl::fail_kernel(*job.gpus[1], Mishap::SilentHang);
+  job.run(
+      [](const Rank& rank) {
+        check_failed(rank, Started(rank, Task{}),
+                     "NCCL has not finished allreduce 'task 0' among ranks 0, 1 in 4 s");
+      },
+      true);
+}
+
+TEST(an_operation_fails_only_once_the_gpu_is_done_with_its_tensors) {
+  std::atomic<bool> packing{false}, failed{false};
+  const auto program = [&](const Rank& rank) {
+    if (rank.rank == 0) {
+      // Its stream stays busy for many polls after the fault.
+      const auto delay = [&](Operation&, Tensors& tensors) {
+        tensors.gate = [&, polls = 0]() mutable { return packing = true, failed && ++polls > 20; };
+      };
+      return check_failed(rank, Started(rank, task_with("ncclSend"), true, delay), "illegal");
+    }
+    AWAIT(packing.load());
+    const auto vote = std::make_shared<Operation>();
+    vote->request.op = Op::MajorityVote;
+    vote->gpu = &rank.gpu;
+    rank.gpu.break_down();
+    rank.engine.submit(vote, true);
+    rank.wait(*vote);
+    failed = true;
+  };
+  Job(2, GpuTransport::Mpi).run(program, true);
+}
+
+TEST(a_gpu_that_fails_ends_the_job_on_every_rank) {
+  for (const GpuTransport transport : {GpuTransport::Nccl, GpuTransport::Mpi}) {
+    std::promise<void> broken;
+    const std::shared_future<void> has_broken = broken.get_future().share();
+    const auto program = [&](const Rank& rank) {
+      const std::string cause = "rank 1 on node failed: an illegal memory access";
+      Started(rank, Task{}).check();
+      if (rank.rank != 1) {
+        has_broken.wait();
+        return check_failed(rank, Started(rank, Task{}), cause);
+      }
+      const Started started(rank, Task{});
+      rank.gpu.break_down();
+      broken.set_value();
+      CHECK(contains(started.error(Failure::Other), cause));
+    };
+    Job(3, transport).run(program, true);
+  }
+}
+
+}  // namespace
+}  // namespace horosign::testing

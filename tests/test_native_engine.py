@@ -1,0 +1,100 @@
+"""Runs tests/native/engine: the real engine on threads, with doubles for MPI, CUDA and NCCL."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+import jobs
+from kernel_server import need
+
+SOURCES = jobs.ROOT / "tests/native/engine"
+BUILD = jobs.ROOT / "build/engine-tests"
+KERNELS = jobs.ROOT / "build/dev/csrc/kernels/libhorosign_kernels.a"
+NCCL_HEADER = jobs.ROOT / "build/nccl/nccl.h"
+NCCL_API = jobs.ROOT / "csrc/transport/nccl_api.h"
+# `make stress-native` asks for more operations.
+SECONDS = 3600 if "OPERATIONS" in os.environ else 300
+
+STAGED = (
+    "horosign: warning: CUDA tensors travel through pinned memory and MPI, not NCCL, because {}; "
+    "HOROSIGN_GPU_TRANSPORT=mpi chooses this without a warning\n"
+)
+# All that a test may print, over all of its ranks. The others print nothing.
+LOGS = {
+    "one_rank_without_nccl_makes_all_stage": STAGED.format(
+        "rank 1 has no NCCL (cannot open libnccl.so.2: it is not loaded)"
+    ),
+    "ranks_that_share_a_gpu_stage": STAGED.format("ranks 1, 2 share a GPU"),
+}
+
+
+def names_in(*files):
+    sources = "".join(path.read_text() for file in files for path in sorted(SOURCES.glob(file)))
+    return re.findall(r"^TEST\(\s*(\w+)\)", sources, re.MULTILINE)
+
+
+RUNS = [("address", name) for name in names_in("test_*.cpp")]
+RUNS += [("thread", name) for name in names_in("test_stress.cpp", "test_faults.cpp")]
+
+
+@functools.cache
+def build():
+    need("cmake", "ninja")
+    kernels = KERNELS if KERNELS.exists() else "horosign_kernels"
+    done = jobs.run(["cmake", "-S", SOURCES, "-B", BUILD, "-G", "Ninja", f"-DKERNELS={kernels}"])
+    return done if done.returncode else jobs.run(["cmake", "--build", BUILD], timeout=900)
+
+
+@pytest.mark.parametrize(("sanitizer", "name"), RUNS)
+def test_under_a_sanitizer(sanitizer, name):
+    assert not build().returncode, build().stdout + build().stderr
+    done = jobs.run([BUILD / sanitizer, name], timeout=SECONDS)
+    if "unexpected memory mapping" in done.stderr:
+        # Older ThreadSanitizers cannot start where the kernel randomizes addresses widely.
+        done = jobs.run(["setarch", "-R", BUILD / sanitizer, name], timeout=SECONDS)
+    assert (done.returncode, done.stderr) == (0, LOGS.get(name, "")), done.stderr
+
+
+def compile_against_nccl(api, folder):
+    """Compile a check of each function and constant in `api`, the text of nccl_api.h."""
+    need("nvcc", "c++")
+    if not NCCL_HEADER.exists():
+        pytest.skip("`make test` fetches nccl.h")
+    steps = jobs.run(["nvcc", "--dryrun", "-x", "cu", "-c", "/dev/null"]).stderr
+    folders = re.findall(r'INCLUDES="-I([^"]+)"', steps)
+    cuda = next((f for f in [*folders, "/usr/include"] if Path(f, "cuda_runtime.h").exists()), None)
+    if cuda is None:
+        pytest.skip("CUDA's headers are not installed")
+    functions = re.findall(r"\(\*(\w+)\)\(", api)
+    constants = re.findall(r"\bk(\w+) = ", api)
+    checks = [f"SAME_FUNCTION({name});" for name in functions]
+    checks += [f"SAME_CONSTANT({name});" for name in constants]
+    checks.append(f"static_assert(sizeof(ours::Api) == {len(functions)} * sizeof(void (*)()));")
+    (folder / "transport").mkdir()
+    (folder / "transport/nccl_api.h").write_text(api)
+    (folder / "declared.inc").write_text("\n".join(checks))
+    includes = ["-I", folder, "-isystem", NCCL_HEADER.parent, "-isystem", cuda]
+    source = SOURCES / "nccl_declarations.cpp"
+    return jobs.run(["c++", "-std=c++17", "-fsyntax-only", *includes, source], timeout=300)
+
+
+def test_every_nccl_declaration_agrees_with_nccls_header(tmp_path):
+    done = compile_against_nccl(NCCL_API.read_text(), tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_wrong_nccl_declaration_would_not_compile(tmp_path):
+    api = NCCL_API.read_text().replace("kBfloat16 = 9", "kBfloat16 = 10")
+    api = api.replace("(*Send)(const void*, size_t", "(*Send)(const void*, int")
+    done = compile_against_nccl(api.replace("DataType, RedOp", "RedOp, DataType"), tmp_path)
+    assert done.stderr.count("error: static") == 3, done.stderr
+
+
+def test_each_nccl_function_is_loaded_under_its_own_name():
+    declared = re.findall(r"\(\*(\w+)\)\(", NCCL_API.read_text())
+    loaded = re.findall(r'find\(api\.(\w+), "(\w+)"\)', NCCL_API.with_suffix(".cpp").read_text())
+    assert declared
+    assert loaded == [(name, f"nccl{name}") for name in declared]
