@@ -35,6 +35,7 @@ def test_a_late_rank_is_reported_and_one_that_has_left_is_an_error(tmp_path):
             time.sleep(0.05)
         for _ in range(3):
             step(*pair)
+        hs.barrier()
         try:
             while hs.rank() == 0:
                 step(*pair)
