@@ -19,12 +19,12 @@ import common
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 RATES = {
-    "signadamw": 4e-3,
-    "lion": 1e-3,
+    "signadamw": 1.6e-2,
+    "lion": 2e-3,
     "signum": 2e-3,
     "signsgd": 2e-3,
-    "adamw": 4e-3,
-    "sgd": 0.1,
+    "adamw": 1.6e-2,
+    "sgd": 0.2,
 }
 
 
@@ -92,7 +92,7 @@ def accuracy(model: nn.Module, test: torch.Tensor) -> float:
 def flags(
     about: str, rates: dict[str, float] = RATES, optimizer: str = "signum"
 ) -> argparse.ArgumentParser:
-    parser = common.flags(about, rates, optimizer, steps=1000, batch_size=64)
+    parser = common.flags(about, rates, optimizer, steps=1500, batch_size=64)
     parser.add_argument("--data", type=Path, default=DATA, help="default: %(default)s")
     return parser
 

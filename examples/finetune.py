@@ -40,11 +40,11 @@ def loss_of(model: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
 
 
 def main() -> None:
-    parser = common.flags(__doc__, RATES, "signadamw", steps=40, batch_size=2)
+    parser = common.flags(__doc__, RATES, "signadamw", steps=20, batch_size=2)
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="UTF-8 text to train on")
     add("--model", default="distilbert/distilgpt2", help="name or folder (default: %(default)s)")
-    add("--held-out", type=common.count, default=48, help="windows to score (default: %(default)s)")
+    add("--held-out", type=common.count, default=24, help="windows to score (default: %(default)s)")
     add("--save", type=Path, metavar="FOLDER", help="where rank 0 puts the tuned model")
     args = common.start(parser)
     texts = language_model.split(args.text)

@@ -18,7 +18,7 @@ CONTEXT, WIDTH, HEADS, LAYERS = 64, 64, 4, 2
 RATES = {
     "signadamw": 1.6e-2,
     "lion": 4e-3,
-    "signum": 8e-3,
+    "signum": 4e-3,
     "signsgd": 8e-3,
     "adamw": 1.6e-2,
     "sgd": 0.4,
