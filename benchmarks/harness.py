@@ -51,7 +51,7 @@ def start_gloo() -> None:
     """Give torch.distributed the same ranks."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     address, size = os.environ.get("MASTER_ADDR", "127.0.0.1"), hs.size()
-    tcp_store = torch.distributed.TCPStore
+    tcp_store = torch.distributed.TCPStore  # type: ignore[attr-defined]
     if hs.rank() == 0:
         store = tcp_store(address, 0, size, is_master=True, wait_for_workers=False)
         hs.broadcast_object(store.port)

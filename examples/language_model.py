@@ -37,7 +37,7 @@ class Block(nn.Module):
     def forward(self, x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
         q, k, v = self.qkv(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         x = x + self.out(F.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).flatten(2))
-        return x.add(self.mlp(x))
+        return torch.add(x, self.mlp(x))
 
 
 class Transformer(nn.Module):

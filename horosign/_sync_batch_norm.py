@@ -104,7 +104,7 @@ class SyncBatchNorm(_BatchNorm):
         count, mean, variance = _joint_statistics(input.detach())
         if self.training and self.track_running_stats:
             self._track(mean, variance * (count / (count - 1)))
-        output: torch.Tensor = _Normalize.apply(
+        output: torch.Tensor = _Normalize.apply(  # type: ignore[no-untyped-call]
             input, self.weight, self.bias, mean, variance, count, self.eps
         )
         return output

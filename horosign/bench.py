@@ -29,6 +29,8 @@ _LARGEST_SEND_BYTES = 1 << 27
 _LONG_SECONDS = 0.3  # A size that takes this long has shown the link's bandwidth.
 _LOCAL_PARAMETERS = 1 << 24  # More than a cache holds.
 
+_Exchange = Callable[[int, torch.device], Callable[[], object]]
+
 
 class _Sample(NamedTuple):
     parameters: int
@@ -78,9 +80,7 @@ def _average(parameters: int, device: torch.device) -> Callable[[], object]:
     return functools.partial(hs.allreduce_, torch.zeros(parameters, device=device))
 
 
-def _sweep(
-    make: Callable[[int, torch.device], Callable[[], object]], device: torch.device
-) -> list[_Sample]:
+def _sweep(make: _Exchange, device: torch.device) -> list[_Sample]:
     samples = []
     for parameters in _SIZES:
         work = make(parameters, device)
@@ -137,11 +137,12 @@ def _main() -> None:
     say(f"{hs.size()} ranks on {len(set(_session.current().hosts))} host(s), {device.type} tensors")
     say(f"\n{'exchange':<16}{'parameters':>14}{'MB sent':>12}{'ms':>10}{'MB/s':>10}")
     sweeps = {}
-    for name, make in {
+    exchanges: dict[str, _Exchange] = {
         "vote allgather": functools.partial(_vote, sharded=False),
         "vote sharded": functools.partial(_vote, sharded=True),
         "fp32 allreduce": _average,
-    }.items():
+    }
+    for name, make in exchanges.items():
         sweeps[name] = _sweep(make, device)
         for parameters, sent, seconds in sweeps[name]:
             figures = f"{sent / 1e6:>12.6f}{seconds * 1e3:>10.3f}{sent / seconds / 1e6:>10.1f}"

@@ -92,10 +92,14 @@ class DelayedSGD(Delay, Averaging):
         entries = select(self._entries, flight.agreed)
         for number, group in enumerate(flight.groups):
             parameters = [entry.parameter for entry in entries if entry.group == number]
-            states = [self.optimizer.state[p] if group["momentum"] else {} for p in parameters]
+            states: list[dict[str, Any]] = [
+                self.optimizer.state[p] if group["momentum"] else {} for p in parameters
+            ]
             buffers = [state.get("momentum_buffer") for state in states]
             gradients: list[Any] = [averages[parameter] for parameter in parameters]
-            options = {key: group.get(key) for key in ("foreach", "fused", *_OPTIONS)}
+            options: dict[str, Any] = {
+                key: group.get(key) for key in ("foreach", "fused", *_OPTIONS)
+            }
             if parameters:
                 sgd(parameters, gradients, buffers, **options)
             for state, buffer in zip(states, buffers, strict=True):

@@ -65,7 +65,7 @@ def _reopen(old: Session, fault: HorosignError | None) -> list[int]:
     while True:
         if least and is_broken:
             comm.Revoke()
-        comm = comm.Shrink() if least else comm.Dup()
+        comm = MPI.Intracomm(comm.Shrink()) if least else comm.Dup()
         places = everyone.Translate_ranks(None, comm.group)
         lost = [rank for rank, place in enumerate(places) if place == MPI.UNDEFINED]
         if lost and comm.size < least:
