@@ -2,7 +2,7 @@
 
 Without an argument it searches for each contender's learning rate, on 4 ranks of this machine, and
 repeats no run that build/schedules.jsonl holds. With `plot` it runs each once more, at its best
-rate and over a slow link, and draws docs/schedules.svg.
+rate and over a slow link, and draws docs/images/schedules.svg.
 """
 
 from __future__ import annotations
@@ -25,19 +25,20 @@ import namespaces
 from harness import emit, print_table, require_equal_replicas, run_ranks
 
 ROOT = Path(__file__).parent.parent
-RESULTS, PLOT = ROOT / "build" / "schedules.jsonl", ROOT / "docs" / "schedules.svg"
+RESULTS, PLOT = ROOT / "build" / "schedules.jsonl", ROOT / "docs" / "images" / "schedules.svg"
 RANKS, STEPS, BATCH_SIZE, SNAPSHOTS, MOST_RATES = 4, 400, 8, 10, 6
 LINK, SLOW_RANK_SECONDS = "20mbit", 0.02
 
 # For each: the optimizer, the schedule, and the synchronous contender to compare it with.
 CONTENDERS: dict[str, tuple[str, hs.Delayed | hs.Async | None, str | None]] = {
-    "SignAdamW": ("signadamw", None, None),
-    "SignAdamW, Delayed": ("signadamw", hs.Delayed(), "SignAdamW"),
     "Signum": ("signum", None, None),
     "Signum, Async": ("signum", hs.Async(), "Signum"),
+    "Signum, Async, no local step": ("signum", hs.Async(local_update=False), "Signum"),
+    "SignAdamW": ("signadamw", None, None),
+    "SignAdamW, Delayed": ("signadamw", hs.Delayed(), "SignAdamW"),
     "SignAdamW, Delayed, no local step": ("signadamw", hs.Delayed(local_update=False), "SignAdamW"),
 }
-PLOTTED = list(CONTENDERS)[:4]
+PLOTTED = [name for name in CONTENDERS if "no local step" not in name]
 
 
 def train(name: str, lr: float, snapshots: int = 1, pause: float = 0, seed: int = 0) -> Any:

@@ -11,6 +11,6 @@ bench-schedules: build
 quality-schedules: build tools
 	$(SCHEDULES)_quality.py
 
-# Draws docs/schedules.svg, at the rates that quality-schedules has found.
+# Draws docs/images/schedules.svg, at the rates that quality-schedules has found.
 plot-schedules: build tools
 	$(SCHEDULES)_quality.py plot

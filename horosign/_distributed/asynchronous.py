@@ -8,7 +8,7 @@ import functools
 import operator
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
@@ -28,7 +28,6 @@ from horosign._session import CPU, Members, Own, Pending
 from horosign._torch import Scaling
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._bucket import Bucket
-from horosign.optim._roster import Entry
 
 LOGGED_ROUNDS = 1024
 # A rank is told that its data goes unused once this many of its last ballots were discarded.
@@ -59,12 +58,10 @@ class AsyncVoting(Scheduled, Voting):
         self.schedule = schedule
         self.log: deque[Round] = deque(maxlen=LOGGED_ROUNDS)
         self._steps = 0
-        self._agreed = [
-            0,
-            0,
-        ]  # As Agreement counts it, of the last ballot that has met its verdict.
+        # As Agreement counts it, of the last ballot that has met its verdict.
+        self._agreed = [0, 0]
+        self._placed: Move | None = None  # The local step that is in the weights.
         self._buckets: list[tuple[Bucket, slice, Weights]] = []
-        self._planned: tuple[list[Entry], int] = [], 0
         self._options_may_differ = False  # They do once the ranks' schedulers have run.
         self._discarded: deque[bool] = deque(maxlen=_WINDOW_BALLOTS)
         self._has_warned_of_discards = False
@@ -90,7 +87,7 @@ class AsyncVoting(Scheduled, Voting):
         self._last_cast = self._last_applied = -1  # Of this rank's steps.
         self._comparisons: deque[Pending] = deque()
         self._opening: Pending | None = None  # The first comparison since a flush.
-        self.is_flushed = True
+        self._placed, self.is_flushed = None, True
 
     @property
     def rounds(self) -> Rounds:
@@ -113,9 +110,10 @@ class AsyncVoting(Scheduled, Voting):
         """Ranks are at one and the same verdict only after a flush, so only then may it change."""
         self.refresh()
         entries, trainable = self.roster.entries, self.trainable()
-        if self._planned[0] is entries:
-            trainable |= self._planned[1]
-        if self._planned[0] is not entries or trainable != self._planned[1]:
+        planned, travelling = self._planned or ([], 0)
+        if planned is entries:
+            trainable |= travelling
+        if planned is not entries or trainable != travelling:
             if not self.is_flushed:
                 raise ValueError(
                     f"rank {self.session.rank} has added, unfrozen or converted parameters in the "
@@ -196,13 +194,36 @@ class AsyncVoting(Scheduled, Voting):
             if self._last_applied < owed:
                 self._earlier_ballot.copy_(self._ballot)
             try:
-                self._cast()
+                used = self._cast()
             finally:
                 self._steps += 1
                 for bucket, _, _ in self._buckets:
                     bucket.release()
             for verdict in self.rounds.verdicts(lambda: self._last_applied < owed):
                 self._apply(verdict, owed)
+        local = None
+        if used and self.schedule.local_update and self._last_applied < self._last_cast:
+            local = Move(self._ballot.clone(), rates_of(self.optimizer.param_groups), used)
+        self._move(None, local)
+
+    def _move(self, verdict: Move | None, local: Move | None) -> None:
+        """Take off the local step that is in the weights, apply `verdict`, and place `local`."""
+        for bucket, part, weights in self._buckets:
+            old, step, new = (
+                move and move._replace(bits=move.bits[:, part].to(bucket.device))
+                for move in (self._placed, verdict, local)
+            )
+            with self.session.timed("apply", bucket.name):
+                if old or new:
+                    weights.advance(old, step, new)
+                elif step and bucket.mask & step.mask:
+                    weights.apply(step)
+        self._placed = local
+
+    def lift_local_step(self) -> Callable[[], None]:
+        placed = self._placed
+        self._move(None, None)
+        return lambda: self._move(None, placed) if placed else None
 
     def _await_ballot(self) -> bool:
         if (is_accepted := self.rounds.is_accepted()) is None:
@@ -224,7 +245,8 @@ class AsyncVoting(Scheduled, Voting):
         """The audience for a warning about what only this rank knows."""
         return Members.of([self.session.rank], self.session.rank)
 
-    def _cast(self) -> None:
+    def _cast(self) -> int:
+        """Returns the parameters that the ballot votes on, which are none if none was cast."""
         groups, used = self.optimizer.param_groups, self.roster.with_gradients()
         for as_zeros in (False, True):
             for bucket, _, _ in self._buckets:
@@ -235,10 +257,10 @@ class AsyncVoting(Scheduled, Voting):
                 break
             where = f"'{bad.name}' on rank {self.session.rank}"
             if not self.skips.tries_zeros(where, self._itself, as_zeros):
-                return
+                return 0
         self.skips.in_a_row = 0
         if not used:
-            return
+            return 0
         for bucket, part, _ in self._buckets:
             # Without a gradient its momentum stays as it is, and would vote the same way for ever.
             for place, entry in enumerate(bucket.entries if bucket.mask & ~used else ()):
@@ -262,6 +284,7 @@ class AsyncVoting(Scheduled, Voting):
                 with self.session.timed("apply", bucket.name):
                     bucket.commit_state(groups, used)
         self.session.count_fp32_allreduce(self.members, sum(b.numel for b, _, _ in self._buckets))
+        return used
 
     def _apply(self, verdict: Verdict, earlier: int = -1) -> None:
         """`earlier` is this rank's step whose ballot has made way for a newer one."""
@@ -276,10 +299,7 @@ class AsyncVoting(Scheduled, Voting):
         ahead = max(notes, key=lambda note: note.content["step"])
         rates = [(lr, weight_decay) for lr, weight_decay in ahead.content["rates"]]
         used = functools.reduce(operator.or_, (int(note.content["used"], 16) for note in notes))
-        for bucket, part, weights in self._buckets:
-            if bucket.mask & used:
-                with self.session.timed("apply", bucket.name):
-                    weights.apply(Move(verdict.bits[:, part].to(bucket.device), rates, used))
+        self._move(Move(verdict.bits, rates, used), None)
         assert self.agreement is not None
         self.agreement.add({rank: note.content["agreed"] for note in notes for rank in note.ranks})
         if (step := ballots.get(self.session.rank)) is not None:
@@ -310,6 +330,7 @@ class AsyncVoting(Scheduled, Voting):
             return
         self.attach()
         self._follow_model()
+        self._move(None, None)
         if compares and self._opening is not None:
             # A rank that has already raised for what this one shows will not come to the flush.
             self._opening.wait()

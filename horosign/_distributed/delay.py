@@ -7,11 +7,10 @@ touches the weights. So the link is busy for as much of the time as can be.
 from __future__ import annotations
 
 import abc
-import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,8 +48,6 @@ def _standing_in(entry: Entry, weight: torch.Tensor) -> Entry:
 
 
 class Delay(Scheduled):
-    _planned: tuple[list[Entry], int] | None = None  # The parameters, and which of them travel.
-
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -61,7 +58,7 @@ class Delay(Scheduled):
         super().__init__(optimizer, names, options, schedule)
         self.schedule = schedule
         self._steps: int = 0  # Counted up to the end of the warm-up.
-        self._has_started = self._must_agree_on_steps = self._shows_shared = False
+        self._has_started = self._must_agree_on_steps = False
         self._has_warned_of_edits = False
         self._forget()
 
@@ -115,8 +112,6 @@ class Delay(Scheduled):
 
     def warms_up(self) -> bool:
         """Count a step, and say whether it is a synchronous one."""
-        if self._shows_shared:
-            raise ValueError("step() was called inside shared_weights(); leave that block first")
         if self._must_agree_on_steps and self.schedule.warmup_steps:
             label = f"the warm-up of optimizer {self.number}"
             notes = meet(self.session, self.members, label, self._steps)
@@ -268,16 +263,6 @@ class Delay(Scheduled):
         self.plan.mask, self._planned = trainable, (entries, trainable)
         self.make_delayed_parcels()
 
-    def refresh(self) -> None:
-        planned = self._planned[0] if self._planned and not self.is_flushed else ()
-        for entry in planned:
-            if not entry.still_fits():
-                raise ValueError(
-                    f"'{entry.name}' has changed its dtype, device or shape while a verdict on it "
-                    "is outstanding; call optimizer.flush() before converting the model"
-                )
-        super().refresh()
-
     def _drain(self, action: str, compares: bool) -> None:
         self.refresh()
         try:
@@ -300,19 +285,10 @@ class Delay(Scheduled):
         if self.is_member and not self.is_flushed:  # A new session has nothing outstanding.
             self._drain("flushes", compares)
 
-    @contextlib.contextmanager
-    def shared_weights(self) -> Iterator[None]:
-        self.refresh()
-        placed, showed = self._placed, self._shows_shared
+    def lift_local_step(self) -> Callable[[], None]:
+        placed = self._placed
         self._take_off()
-        self._shows_shared = True
-        try:
-            yield
-        finally:
-            self._shows_shared = showed
-            if placed is not None and placed is self._flight:  # Or else it has been flushed.
-                self.refresh()
-                self._advance(placed)
+        return lambda: self._advance(placed) if placed else None
 
     def shared_state(self) -> dict[str, Any]:
         return {**super().shared_state(), "warmup_steps_taken": self._steps}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import abc
+import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from horosign._meetings import encode, meet, read_notes
 from horosign._process_sets import global_process_set, resolve
 from horosign._session import Kind, Own, Pending
 from horosign._torch import Scaling
-from horosign.optim._roster import mask_of
+from horosign.optim._roster import Entry, mask_of
 
 # The drivers over all ranks, by number. One that is gone leaves its key, so that the ranks agree on
 # whether there are any, whatever their garbage collectors have done.
@@ -24,6 +26,9 @@ _global: dict[int, weakref.ref[Scheduled]] = {}
 
 
 class Scheduled(Driver[Any]):
+    _planned: tuple[list[Entry], int] | None = None  # The parameters, and which of them travel.
+    _shows_shared = False
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -61,7 +66,36 @@ class Scheduled(Driver[Any]):
                 f"hs.{type(self._schedule).__name__} does not wait for; use bfloat16, which needs "
                 "no scaler, or leave out the schedule"
             )
+        if self._shows_shared:
+            raise ValueError("step() was called inside shared_weights(); leave that block first")
         return super().step(closure, None)
+
+    def refresh(self) -> None:
+        planned = self._planned[0] if self._planned and not self.is_flushed else ()
+        for entry in planned:
+            if not entry.still_fits():
+                raise ValueError(
+                    f"'{entry.name}' has changed its dtype, device or shape while a verdict on it "
+                    "is outstanding; call optimizer.flush() before converting the model"
+                )
+        super().refresh()
+
+    @abc.abstractmethod
+    def lift_local_step(self) -> Callable[[], None]:
+        """Take the local step off the weights, and return what puts it back."""
+
+    @contextlib.contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        self.refresh()
+        put_back, showed = self.lift_local_step(), self._shows_shared
+        self._shows_shared = True
+        try:
+            yield
+        finally:
+            self._shows_shared = showed
+            if not self.is_flushed:
+                self.refresh()
+                put_back()
 
     def trainable(self) -> int:
         """The parameters that travel. No step waits to learn which of them have gradients."""

@@ -16,6 +16,11 @@ def _require_integer(name: str, value: object, least: int, most: int | None = No
         raise ValueError(f"{name} is {value!r}; pass an integer from {least} {limit}")
 
 
+def _require_boolean(name: str, value: object) -> None:
+    if value not in (True, False):
+        raise ValueError(f"{name} is {value!r}; pass True or False")
+
+
 @dataclass(frozen=True)
 class Delayed:
     """Hide the network: apply each verdict one step late (after OD-SGD, Xu et al., 2020).
@@ -34,8 +39,7 @@ class Delayed:
 
     def __post_init__(self) -> None:
         _require_integer("warmup_steps", self.warmup_steps, 0)
-        if self.local_update not in (True, False):
-            raise ValueError(f"local_update is {self.local_update!r}; pass True or False")
+        _require_boolean("local_update", self.local_update)
 
 
 @dataclass(frozen=True)
@@ -48,13 +52,14 @@ class Async:
     `lagged_grad_discard_ratio * size` ballots accepted, or more. `quorum` is a majority by default.
     The others wait only for a rank that is `max_backlog` verdicts behind. Ranks may take different
     numbers of steps, and then all call `optimizer.flush()`. It serves the `hs.optim` optimizers
-    other than `SignAdamW`.
+    other than `SignAdamW`. `local_update` is as in `Delayed`.
     """
 
     lagged_grad_discard_ratio: float = 1.5
     _: KW_ONLY
     quorum: int | None = None
     max_backlog: int = 64
+    local_update: bool = True
 
     def __post_init__(self) -> None:
         ratio: object = self.lagged_grad_discard_ratio
@@ -66,6 +71,7 @@ class Async:
         if self.quorum is not None:
             _require_integer("quorum", self.quorum, 1)
         _require_integer("max_backlog", self.max_backlog, 1, MAX_BACKLOG)
+        _require_boolean("local_update", self.local_update)
 
 
 Schedule = Delayed | Async
