@@ -63,6 +63,7 @@ def replay(rounds, start, parameter, rule, has_gradient=lambda rank, step: True)
     ("rule", "exchange", "options"),
     [
         ("Signum", "sharded", {}),
+        ("Signum", "allgather", {"local_update": False}),
         ("Lion", "allgather", {"max_backlog": 1}),
         ("SignSGD", "sharded", {"quorum": 1, "max_backlog": 3}),
     ],
@@ -94,6 +95,34 @@ def test_ranks_at_their_own_pace_equal_a_replay_of_the_log(device, rule, exchang
     accepted = [each.ballots[hs.rank()] for each in rounds if hs.rank() in each.ballots]
     assert accepted == sorted(set(accepted))
     assert len(accepted) + (hs.comm_stats() - before).ballots_discarded == steps
+
+
+@two
+@pytest.mark.parametrize("local_update", [True, False])
+def test_a_local_step_stands_in_for_the_verdict_and_is_replaced_exactly(device, local_update):
+    (parameter,) = params = parameters(device, shapes=[(300,)])
+    (shared,) = values(params)
+    optimizer = wrap(params, hs.Async(local_update=local_update), "SignSGD")
+
+    def moved(ranks, step):
+        ballots = [ref.ballot(gradient(parameter, rank, step), zero=0) for rank in ranks]
+        return ref.apply_verdict(shared, None, ref.tally(ballots), 0.01, 0.999, parameter.dtype)[0]
+
+    for step in range(3):
+        if hs.rank() == 0:  # Its round cannot close before the barrier.
+            take_steps(optimizer, [step])
+            own = moved([0], step) if local_update else shared
+            assert_equal(params, [own])
+            with optimizer.shared_weights():
+                assert_equal(params, [shared])
+                with pytest.raises(ValueError, match="inside shared_weights"):
+                    optimizer.step()
+            assert_equal(params, [own])
+        hs.barrier()
+        in_turn(optimizer, 1, [step])
+        shared = moved([0, 1], step)
+    optimizer.flush()
+    assert_equal(params, [shared])
 
 
 @two
@@ -321,6 +350,7 @@ def test_what_cannot_be_right_is_refused_at_wrapping(device):
         ("lagged_grad_discard_ratio", (0, -1, math.nan, "1")),
         ("quorum", (0, 1.5)),
         ("max_backlog", (0, 10**6, None)),
+        ("local_update", ("yes", None)),
     ]:
         for value in bad:
             with pytest.raises(ValueError, match=name):
