@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -111,3 +112,11 @@ def test_a_hosts_counter_sees_what_its_rank_sends():
     with namespaces.cluster(2, rate="1gbit") as hosts:
         assert jobs.run(hosts.horosignrun([sys.executable, "-c", source])).returncode == 0
         assert hosts[0].tx_bytes() < 400_000 and 8_000_000 < hosts[1].tx_bytes() < 8_800_000
+
+
+def test_the_language_model_trains_across_hosts(hosts):
+    example = [jobs.ROOT / "examples/language_model.py", "--steps", 40, "--batch-size", 4]
+    done = jobs.run(hosts.horosignrun(["python", *example]))
+    assert done.returncode == 0, done.stderr
+    result = re.search(r"held-out loss ([\d.]+) .*; 2 replicas bit-identical", done.stdout)
+    assert result and float(result[1]) < 3.2  # Guessing gives 5.5.
