@@ -5,6 +5,8 @@
 #include <map>
 #include <thread>
 
+#include "kernels/cpu/paths.h"
+
 namespace horosign::testing {
 namespace {
 
@@ -40,6 +42,9 @@ long setting(const char* name, long usual) {
 int main(int count, char** arguments) {
   const auto& tests = horosign::testing::all_tests();
   if (count == 2 && tests.count(arguments[1])) {
+    // Made before any thread starts, since ThreadSanitizer cannot see the guard of a static in
+    // code that it has not instrumented.
+    horosign::cpu::portable_kernels();
     tests.at(arguments[1])();
     return 0;
   }
