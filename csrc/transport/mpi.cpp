@@ -36,8 +36,10 @@ class MpiTransport final : public Transport {
   std::unique_ptr<Transfer> start(const Round& round, Tag tag) override {
     const int mpi_tag = tag == 0 ? 0 : 1 + static_cast<int>((tag - 1) % max_tag_);
     auto requests = std::make_unique<Requests>(*this);
-    for (const Message& message : round.receives) requests->post(message, mpi_tag, true);
+    // Sends go first. A receive may at once tell the peer to start its large message, and its
+    // answer to our send would then queue behind that: the link would carry one way at a time.
     for (const Message& message : round.sends) requests->post(message, mpi_tag, false);
+    for (const Message& message : round.receives) requests->post(message, mpi_tag, true);
     traffic.count(round);
     return requests;
   }
