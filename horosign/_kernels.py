@@ -57,7 +57,7 @@ def table(slots: Slots, dtype: torch.dtype, rule: Rule = Rule.SIGN) -> tuple[int
 def planes(bits: torch.Tensor) -> tuple[int, int]:
     """The addresses of a ballot's or verdict's planes: the one or two rows of an int64 tensor."""
     first = bits.data_ptr()
-    return first, first + 8 * bits.stride(0) if len(bits) == 2 else 0
+    return first, first + 8 * bits.stride(0) if bits.shape[0] == 2 else 0
 
 
 @functools.cache

@@ -14,10 +14,15 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
+# Where increment_version is sure to take a list, and to pass over inference tensors.
+_MARKS_MANY = torch.__version__ >= "2.7"
 
 
 def mark_changed(tensors: Iterable[torch.Tensor]) -> None:
     """Tell autograd of writes through raw pointers."""
+    if _MARKS_MANY:
+        torch.autograd.graph.increment_version(list(tensors))
+        return
     for tensor in tensors:
         if not tensor.is_inference():
             torch.autograd.graph.increment_version(tensor)

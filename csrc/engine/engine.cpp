@@ -14,6 +14,8 @@ using Pace = Member::Pace;
 // moved. That keeps the delay which it adds to a small share of the time already waited.
 constexpr int kPauseDivisor = 16;
 constexpr Clock::duration kShortestPause = 30us;
+// The engine's own thread runs beside training, and each time it wakes it may take that one's core.
+constexpr Clock::duration kShortestOwnPause = 250us;
 constexpr Clock::duration kIdlePause = 25ms;
 // A waiter has nothing better to do, so at first it does not sleep at all.
 constexpr Clock::duration kSpin = 300us;
@@ -90,7 +92,8 @@ void Engine::run() {
     // Even beside a waiter it looks in now and then, for that one may be held up by a signal
     // handler or by the GIL, and the peers must still get their answers.
     if (waiters_ > 0 || pause > 0s) {
-      thread_wakes_.wait_for(lock, waiters_ > 0 ? kIdlePause : pause, [this] { return woken_; });
+      thread_wakes_.wait_for(lock, waiters_ > 0 ? kIdlePause : std::max(pause, kShortestOwnPause),
+                             [this] { return woken_; });
     }
   }
 }

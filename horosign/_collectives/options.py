@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Final, Literal, TypeVar
-
-import numpy as np
-import numpy.typing as npt
+from typing import Final, Literal
 
 Average: Final = 0
 Sum: Final = 1
@@ -18,7 +15,6 @@ MajorityVote: Final = 6
 OP_NAMES = ("Average", "Sum", "Adasum", "Min", "Max", "Product", "MajorityVote")
 
 Exchange = Literal["auto", "allgather", "sharded"]
-_Steps = TypeVar("_Steps", int, npt.NDArray[np.int64])
 
 # Up to this much, sending the whole ballot to everyone costs less than a second round.
 _MAX_ALLGATHER_BYTES = 4096
@@ -60,7 +56,7 @@ def is_sharded(exchange: Exchange, words: int, voters: int, abstain: bool, carri
     return sends_less and 8 * words * planes * (voters - 1) > _MAX_ALLGATHER_BYTES
 
 
-def zero_votes_negative(position: int, voters: int, step: _Steps) -> _Steps:
+def zero_votes_negative(position: int, voters: int, step: int) -> int:
     """1 if a zero votes -1 in a one-bit ballot, else 0.
 
     Half of the ranks take each side, they swap at every step, and the odd one out moves on every

@@ -48,7 +48,7 @@ class Agreement:
                 counts[device].data_ptr(),
                 _kernels.stream(device),
             )
-            if len(bucket.ballot) == 1:  # Spare bits read as unanimous votes for +1.
+            if bucket.ballot.shape[0] == 1:  # Spare bits read as unanimous votes for +1.
                 padding += bucket.words * _kernels.WORD_BITS - bucket.numel
         total = np.sum([count.tolist() for count in counts.values()], axis=0) - (padding, 0)
         name = Own(f"the agreement of optimizer {self._number}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -14,6 +15,8 @@ from horosign._kernels import Rule
 from horosign.optim._roster import Entry, Groups, select
 
 State = dict[str, Any]
+
+_gradient_of = operator.attrgetter("grad")
 
 
 class UpdateRule:
@@ -37,12 +40,14 @@ class Bucket:
         self.dtype, self.device = entries[0].dtype, entries[0].device
         self.name = entries[0].name + (f" and {len(entries) - 1} more" if len(entries) > 1 else "")
         self._rule = rule
+        self._parameters = [entry.parameter for entry in entries]
         self._state_dtype = torch.promote_types(self.dtype, torch.float32)
         self._has_master = rule._moves_weights and self._state_dtype != self.dtype
         self._kernels = _kernels.kernels(self.device)
         self._group_numbers = np.array([entry.group for entry in entries])
 
         self._slots = np.zeros(len(entries), _kernels.SLOT)
+        self._filled: dict[Sequence[str], object] = {}
         self._slots["numel"] = [entry.numel for entry in entries]
         # Entry i has the words from starts[i] to starts[i + 1].
         self.starts = np.cumsum([0] + [_kernels.words_for(entry.numel) for entry in entries])
@@ -65,19 +70,17 @@ class Bucket:
         While those are held, no other tensor can get their ids.
         """
         rule = self._rule
-        marks: list[object] = []
-        tensors: list[torch.Tensor] = []
-        for entry in self.entries:
-            gradient, state = entry.parameter.grad, rule.state.get(entry.parameter) or {}
-            marks.append((gradient is None, state.get("step", 0)))
-            if gradient is not None:
-                tensors.append(gradient)
-            tensors += [state[name] for name in rule.state_names if name in state]
+        states = [state or {} for state in map(rule.state.get, self._parameters)]
+        read = list(map(_gradient_of, self._parameters))
+        for name in rule.state_names:
+            read += [state.get(name) for state in states]
+        marks: list[object] = [state.get("step", 0) for state in states]
+        marks += map(id, read)
+        tensors = [tensor for tensor in read if tensor is not None]
         if rule._in_python:
-            tensors += [entry.parameter for entry in self.entries]
+            tensors += self._parameters
             marks += [repr({**group, "params": None}) for group in groups]
         marks += map(rule._scalars, groups)
-        marks += map(id, tensors)
         marks += map(_torch.version, tensors)
         marks += [tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided]
         return marks, tensors
@@ -92,10 +95,12 @@ class Bucket:
                 state[name] = entry.empty(self._state_dtype).zero_()
         return state
 
-    def _fill(self, slots: _kernels.Slots, fields: Sequence[str], by_group: object) -> None:
-        values = np.array(by_group, np.float64)[self._group_numbers]
-        for column, field in enumerate(fields):
-            slots[field] = values[:, column]
+    def _fill(self, fields: Sequence[str], by_group: object) -> None:
+        if self._filled.get(fields) != by_group:
+            values = np.array(by_group, np.float64)[self._group_numbers]
+            for column, field in enumerate(fields):
+                self._slots[field] = values[:, column]
+            self._filled[fields] = by_group
 
     def _pack(self, dtype: torch.dtype, rule: Rule, ballot: torch.Tensor) -> None:
         self._kernels.cast(
@@ -125,15 +130,16 @@ class Bucket:
         ]
         self._states = list(map(self._state_of, self.entries))
         slots["gradient"] = [0 if g is None else g.data_ptr() for g in self._gradients]
-        steps = np.array([state["step"] for state in self._states], np.int64)
-        self._fill(slots, ("beta1", "beta2", "eps"), [rule._scalars(group) for group in groups])
+        steps = [int(state["step"]) for state in self._states]
+        self._fill(("beta1", "beta2", "eps"), [rule._scalars(group) for group in groups])
         if rule._kernel is Rule.ADAMW:
             # With Python's pow, whose last bit does not depend on NumPy's choice of vector code.
             for beta, bias in (("beta1", "bias1"), ("beta2", "bias2")):
-                pairs = zip(slots[beta].tolist(), steps.tolist(), strict=True)
+                pairs = zip(slots[beta].tolist(), steps, strict=True)
                 slots[bias] = [1 - value ** (step + 1) for value, step in pairs]
         else:
-            slots["zero_negative"] = zero_votes_negative(position, voters, steps)
+            sides = {step: zero_votes_negative(position, voters, step) for step in set(steps)}
+            slots["zero_negative"] = list(map(sides.get, steps))
         for number, name in enumerate(() if rule._in_python else rule.state_names):
             slots[f"state{number}"] = [state[name].data_ptr() for state in self._states]
         self._flags.zero_()
@@ -186,7 +192,6 @@ class Bucket:
         places = self._places(entries)
         states = [self._states[place] for place in places]
         self._fill(
-            self._slots,
             ("lr", "decay"),
             [(lr := float(group["lr"]), 1 - lr * float(group["weight_decay"])) for group in groups],
         )
@@ -209,7 +214,7 @@ class Bucket:
         for entry, weight in zip(entries, weights, strict=True):
             if not entry.is_dense:
                 entry.parameter.data.copy_(weight)
-        _torch.mark_changed(entry.parameter for entry in entries)
+        _torch.mark_changed([entry.parameter for entry in entries])
         self._count_step(states)
 
     def commit_state(self, groups: Groups, used: int) -> None:

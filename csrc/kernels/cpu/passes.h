@@ -28,9 +28,10 @@ HOROSIGN_INLINE void each_vector(Count numel, Visitor visit) {
 template <class T>
 HOROSIGN_INLINE void prefetch_after(const T* array, int64_t word) {
   constexpr size_t kAheadBytes = 2048, kLineBytes = 64, kWordBytes = kWordBits * sizeof(T);
+  constexpr int kIntoSecondLevel = 2;  // Of cache, which can wait for more lines at once.
   const uintptr_t ahead = reinterpret_cast<uintptr_t>(array) + word * kWordBytes + kAheadBytes;
   for (size_t line = 0; line < kWordBytes; line += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, kIntoSecondLevel);
   }
 }
 
