@@ -29,12 +29,12 @@ class Job(NamedTuple):
 
 
 JOBS = [
-    Job("ResNet-50", 1, {0: 9}),
-    Job("ResNet-50", 2, {10_000: 9, 1000: 9, 100: 3}),
-    Job("ResNet-50", 4, {1000: 5}),
-    Job("GPT-2 small", 1, {0: 3}),
+    Job("ResNet-50", 1, {0: 15}),
+    Job("ResNet-50", 2, {10_000: 15, 1000: 15, 100: 3}),
+    Job("ResNet-50", 4, {1000: 11}),
+    Job("GPT-2 small", 1, {0: 9}),
     # At 100 Mbit/s one turn takes two minutes, nearly all of it the wire's.
-    Job("GPT-2 small", 2, {10_000: 3, 1000: 3, 100: 1}),
+    Job("GPT-2 small", 2, {10_000: 5, 1000: 5, 100: 1}),
 ]
 
 

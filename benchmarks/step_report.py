@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -29,6 +30,10 @@ class Row(NamedTuple):
         rate = f"{self.mbit // 1000} Gbit/s" if self.mbit >= 1000 else f"{self.mbit} Mbit/s"
         return f"{self.ranks} hosts, {rate}"
 
+    @property
+    def ranks_a_core(self) -> float:
+        return max(1, self.ranks / len(os.sched_getaffinity(0)))
+
     def median(self, name: str) -> float:
         return statistics.median(self.seconds[name])
 
@@ -47,10 +52,10 @@ def wire_seconds(model: str, ranks: int, mbit: int, *, votes: bool) -> float:
     return bits * sum(map(math.prod, MODELS[model]())) / (mbit * 1e6 * PAYLOAD_SHARE)
 
 
-def modelled(local: Row, ranks: int, mbit: int, name: str) -> float:
+def modelled(local: Row, ranks: int, mbit: int, name: str, ranks_a_core: float = 1) -> float:
     """The longer of the step on one host, and the wire followed by the update of the weights."""
     wire = wire_seconds(local.model, ranks, mbit, votes=name == SIGNUM)
-    return max(local.median(name), wire + local.signum_apply)
+    return max(ranks_a_core * local.median(name), wire + ranks_a_core * local.signum_apply)
 
 
 def _print_model(rows: Sequence[Row]) -> None:
@@ -68,7 +73,9 @@ def _print_model(rows: Sequence[Row]) -> None:
             + [
                 cell
                 for name in (SIGNUM, AVERAGING)
-                for model in [modelled(local[row.model], row.ranks, row.mbit, name)]
+                for model in [
+                    modelled(local[row.model], row.ranks, row.mbit, name, row.ranks_a_core)
+                ]
                 for cell in (f"{model * 1e3:.0f}", f"{row.median(name) / model:.2f}")
             ]
             for row in rows
