@@ -28,7 +28,9 @@ def race(name: str, train: torch.Tensor, held_out: torch.Tensor) -> list[object]
     rule = name.split()[-1].lower()
     optimizer = common.OPTIMIZERS[rule](bare.parameters(), lr=language_model.RATES[rule])
     if name.startswith("DDP"):
-        model = torch.nn.parallel.DistributedDataParallel(bare, gradient_as_bucket_view=True)
+        model = torch.nn.parallel.DistributedDataParallel(
+            bare, forward_sync_buffers=False, gradient_as_bucket_view=True
+        )
         if "fp16" in name:
             model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     else:
