@@ -33,12 +33,13 @@ LINK, SLOW_RANK_SECONDS = "20mbit", 0.02
 CONTENDERS: dict[str, tuple[str, hs.Delayed | hs.Async | None, str | None]] = {
     "Signum": ("signum", None, None),
     "Signum, Async": ("signum", hs.Async(), "Signum"),
+    "Signum, Async, quorum of all": ("signum", hs.Async(quorum=RANKS), "Signum"),
     "Signum, Async, no local step": ("signum", hs.Async(local_update=False), "Signum"),
     "SignAdamW": ("signadamw", None, None),
     "SignAdamW, Delayed": ("signadamw", hs.Delayed(), "SignAdamW"),
     "SignAdamW, Delayed, no local step": ("signadamw", hs.Delayed(local_update=False), "SignAdamW"),
 }
-PLOTTED = [name for name in CONTENDERS if "no local step" not in name]
+PLOTTED = [name for name in CONTENDERS if name.count(",") < 2]
 
 
 def train(name: str, lr: float, snapshots: int = 1, pause: float = 0, seed: int = 0) -> Any:

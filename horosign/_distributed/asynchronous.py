@@ -30,6 +30,7 @@ from horosign.optim._base import SignOptimizerBase
 from horosign.optim._bucket import Bucket
 
 LOGGED_ROUNDS = 1024
+_MOST_VERDICTS_AHEAD = 4
 # A rank is told that its data goes unused once this many of its last ballots were discarded.
 _WINDOW_BALLOTS, _NEARLY_ALL = 10, 9
 
@@ -203,8 +204,18 @@ class AsyncVoting(Scheduled, Voting):
                 self._apply(verdict, owed)
         local = None
         if used and self.schedule.local_update and self._last_applied < self._last_cast:
-            local = Move(self._ballot.clone(), rates_of(self.optimizer.param_groups), used)
+            local = Move(self._ballot.clone(), self._local_rates(), used)
         self._move(None, local)
+
+    def _local_rates(self) -> list[tuple[float, float]]:
+        """A step lasts size / quorum rounds, so the next gradient takes effect about twice as many
+        verdicts from now. The local step stands in for as many of them as its ballot foretells."""
+        groups, size = self.optimizer.param_groups, self.members.size
+        ahead = min(2 * size / rules_for(self.schedule, size).quorum, _MOST_VERDICTS_AHEAD)
+        return [
+            (lr * (1 + self.rule._persistence(group) * (ahead - 1)), weight_decay)
+            for group, (lr, weight_decay) in zip(groups, rates_of(groups), strict=True)
+        ]
 
     def _move(self, verdict: Move | None, local: Move | None) -> None:
         """Take off the local step that is in the weights, apply `verdict`, and place `local`."""

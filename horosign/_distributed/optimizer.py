@@ -88,7 +88,7 @@ class Wrapper(torch.optim.Optimizer):
         self._driver.flush()
 
     def shared_weights(self) -> contextlib.AbstractContextManager[None]:
-        """Inside it the model holds no local step of `hs.Delayed`. One rank may use it alone."""
+        """Inside it the model holds no schedule's local step. One rank may use it alone."""
         return self._driver.shared_weights()
 
     def recent_rounds(self) -> list[Round]:

@@ -32,6 +32,10 @@ class UpdateRule:
         """The kernel's beta1, beta2 and eps."""
         return 0.0, 0.0, 0.0
 
+    def _persistence(self, group: dict[str, Any]) -> float:
+        """From 0 to 1, how well a ballot foretells the next few."""
+        return 0.0
+
 
 class Bucket:
     def __init__(self, entries: Sequence[Entry], rule: UpdateRule, abstain: bool) -> None:

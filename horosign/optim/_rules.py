@@ -42,6 +42,9 @@ class Signum(SignOptimizerBase):
     def _scalars(self, group: dict[str, Any]) -> tuple[float, float, float]:
         return float(group["momentum"]), float(group["momentum"]), 0.0
 
+    def _persistence(self, group: dict[str, Any]) -> float:
+        return float(group["momentum"])
+
 
 class Lion(SignOptimizerBase):
     """Votes for the sign of b1 * m + (1 - b1) * g, and keeps m by b2 (Chen et al., 2023)."""

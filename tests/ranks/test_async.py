@@ -98,6 +98,21 @@ def test_ranks_at_their_own_pace_equal_a_replay_of_the_log(device, rule, exchang
 
 
 @two
+@pytest.mark.parametrize(("rule", "steps"), [("Signum", 1 + 0.9), ("Lion", 1)])
+def test_the_local_step_reaches_as_far_as_its_ballot_foretells(device, rule, steps):
+    (parameter,) = params = parameters(device, shapes=[(300,)])
+    (shared,) = values(params)
+    optimizer = wrap(params, hs.Async(), rule)
+    if hs.rank() == 0:  # Its round cannot close before the barrier.
+        take_steps(optimizer, [0])
+        own, lr = ref.tally([ref.ballot(gradient(parameter, 0, 0), zero=0)]), 0.01 * steps
+        expected = ref.apply_verdict(shared, None, own, lr, 1 - lr * 0.1, parameter.dtype)[0]
+        assert_equal(params, [expected])
+    hs.barrier()
+    optimizer.flush()
+
+
+@two
 @pytest.mark.parametrize("local_update", [True, False])
 def test_a_local_step_stands_in_for_the_verdict_and_is_replaced_exactly(device, local_update):
     (parameter,) = params = parameters(device, shapes=[(300,)])
