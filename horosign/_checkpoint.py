@@ -323,7 +323,8 @@ def load_checkpoint(
     is no file, and `ValueError` if it is damaged, foreign or does not fit; nothing changes then.
     """
     things = _things(model, optimizer, more)
-    for driver in _drivers(things).values():
+    drivers = _drivers(things)
+    for driver in drivers.values():
         driver.flush(compares=False)  # Or a late verdict would move the loaded weights.
     call = _Call("load", path, things)
     parts: list[Part] = []
@@ -348,9 +349,6 @@ def load_checkpoint(
         del received
         for name, known in optimizers.items():
             _check_fit(name, known, own["shared"][name]["shapes"])
-    drivers = _drivers(things)
-    for driver in drivers.values():
-        driver.flush()  # Or a verdict from before the load would move the loaded weights.
     # A rank that is new would otherwise draw the same numbers as the one that it copies.
     restored = {
         name: thing

@@ -288,6 +288,7 @@ def test_a_checkpoint_flushes_and_resumes(device, tmp_path):
     take_steps(optimizers[0], range(2 + 3 * hs.rank()))
     hs.save_checkpoint(path, models[0], optimizers[0])
     assert_replicas_equal(models[0])
+    models[1][0].data += hs.rank()  # As in a script that leaves it to the load to equal them.
     hs.load_checkpoint(path, models[1], optimizers[1])
     for optimizer in optimizers:
         take_steps(optimizer, range(3))
