@@ -7,7 +7,7 @@
 >>> hs.broadcast_parameters(model.state_dict(), root_rank=0)
 """
 
-from horosign import optim, signs
+from horosign import _built, optim, signs  # noqa: F401
 from horosign._checkpoint import load_checkpoint, save_checkpoint
 from horosign._collectives.handles import barrier, join, poll, synchronize
 from horosign._collectives.objects import allgather_object, broadcast_object

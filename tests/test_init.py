@@ -90,3 +90,10 @@ def test_a_plain_process_says_why_it_cannot_start_and_else_is_a_world_of_one():
         None,
     )
     assert (process.returncode, process.stdout) == (0, "alone\n"), process.stderr
+
+
+def test_a_clone_that_hides_the_installed_package_says_so():
+    # Without site-packages, the editable installation cannot supply the engine.
+    done = run([sys.executable, "-S", "-c", "import horosign"], cwd=ROOT)
+    assert done.returncode == 1
+    assert "lacks its compiled engine" in done.stderr and "another directory" in done.stderr
