@@ -38,11 +38,14 @@ class Worker {
 
  private:
   void run() {
+    // Kept until the next job, so that its exception is not freed while the caller has just read
+    // it. The C++ runtime orders those two where ThreadSanitizer cannot see it.
+    std::packaged_task<void()> task;
     while (true) {
       std::unique_lock lock(mutex_);
       wakes_.wait(lock, [this] { return stopping_ || next_.valid(); });
       if (stopping_) return;
-      std::packaged_task<void()> task = std::move(next_);
+      task = std::move(next_);
       lock.unlock();
       task();
     }

@@ -107,7 +107,10 @@ NcclTransport::NcclTransport(const nccl::Api& api, const GpuStream& stream,
 }
 
 bool NcclTransport::connected() {
-  if (connecting_.valid() && is_ready(connecting_)) comm_ = connecting_.get();
+  if (connecting_.valid() && is_ready(connecting_)) {
+    comm_ = connecting_.get();
+    connecting_ = {};
+  }
   return comm_ != nullptr;
 }
 

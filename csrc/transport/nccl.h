@@ -9,8 +9,8 @@
 
 namespace horosign {
 
-template <typename T>
-bool is_ready(const std::future<T>& future, std::chrono::microseconds patience = {}) {
+template <typename Future>
+bool is_ready(const Future& future, std::chrono::microseconds patience = {}) {
   return future.wait_for(patience) == std::future_status::ready;
 }
 
@@ -49,7 +49,8 @@ class NcclTransport final : public Transport, private Builtins {
   const GpuStream& stream_;
   std::vector<int> ranks_;
   int position_;
-  std::future<std::shared_ptr<Communicator>> connecting_;
+  // Shared, so that it keeps an exception until `abort`, for the reason given in worker.h.
+  std::shared_future<std::shared_ptr<Communicator>> connecting_;
   std::shared_ptr<Communicator> comm_;
   std::atomic<bool> given_up_{false};
   std::future<void> aborting_;
