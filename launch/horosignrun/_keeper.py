@@ -54,6 +54,8 @@ class _Keeper:
         self._kinds: dict[int, bytes] = {}  # the rank's open outputs
         self._given: list[int] = []  # its ends of them, to close here once it has started
         self._pmi: dict[int, int] = {}  # each side of its connection to MPICH's mpirun
+        # MPICH's mpirun now and then overlooks a rank that exits with 0 in the middle of MPI.
+        self._is_in_mpi = False
         self._stopped = False
 
     def _send(self, kind: bytes, payload: bytes) -> None:
@@ -113,6 +115,8 @@ class _Keeper:
         data = b""
         with contextlib.suppress(OSError):
             data = os.read(source, 65536)
+            if b"cmd=init" in data or b"cmd=finalize" in data:
+                self._is_in_mpi = b"cmd=finalize" not in data
             if b"cmd=abort" in data:
                 self._drain()
                 time.sleep(_DELIVERY_SECONDS)
@@ -186,9 +190,9 @@ class _Keeper:
         while outputs & set(self._kinds.values()) and (left := deadline - time.monotonic()) > 0:
             self._relay(left)
         self._drain()
-        self._send(_wire.ENDED, json.dumps([code, self._stopped]).encode())
+        self._send(_wire.ENDED, json.dumps([code, self._stopped, self._is_in_mpi]).encode())
         _system.kill_descendants()
-        if code and "PMI_FD" in os.environ:
+        if (code or self._is_in_mpi) and "PMI_FD" in os.environ:
             time.sleep(_DELIVERY_SECONDS)
         return code
 

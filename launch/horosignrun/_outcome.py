@@ -76,11 +76,11 @@ class Outcome:
         elif text:
             rank.last_words = text[:300]
 
-    def ended(self, rank: Rank, code: int, stopped: bool) -> None:
+    def ended(self, rank: Rank, code: int, stopped: bool, is_in_mpi: bool) -> None:
         rank.code, rank.stopped, rank.ended_at = code, stopped, time.monotonic()
         if not stopped:
             self._first_to_end = self._first_to_end or rank
-            if code:
+            if code or is_in_mpi:
                 self.failed.setdefault(rank.number, rank)
 
     def count_the_silent_as_lost(self) -> None:
@@ -170,5 +170,5 @@ class Outcome:
     def succeeded(self, mpirun_code: int) -> bool:
         finished = len(self.finished)
         if self._min_ranks is None:
-            return mpirun_code == 0 and finished == len(self.ranks)
+            return mpirun_code == 0 and finished == len(self.ranks) and not self.failed
         return finished >= self._min_ranks

@@ -19,7 +19,7 @@ JOINED = b"J"  # every rank has entered MPI_Init; only under --min-np
 STDOUT = b"O"
 STDERR = b"E"
 REPLY = b"R"  # bytes for `horosign.run`
-ENDED = b"X"  # JSON: the rank's return code, and whether it had been told to stop
+ENDED = b"X"  # JSON: its return code, whether it was told to stop, and whether it left MPI open
 
 # mpirun reads pipes in blocks of 4,096 bytes or a multiple, and merges them block by block. Frames
 # of one size that divides 4,096, each written at once, are therefore never cut in two.
