@@ -133,7 +133,7 @@ class Cluster(Sequence[Host]):
             "127.0.0.1 localhost\n" + "".join(f"{a} {n}\n" for n, a in addresses.items())
         )
         switch = self._switch = self._make_host("switch", "")
-        switch.shell("ip link add bridge0 up type bridge")
+        switch.shell("ip link add bridge0 up type bridge; mount -t sysfs sysfs /sys")
         for name, address in addresses.items():
             host = self._make_host(name, address)
             self._hosts.append(host)
@@ -163,12 +163,26 @@ class Cluster(Sequence[Host]):
         )
         agent.chmod(0o700)
 
+    def _link_ends(self) -> list[tuple[Host, str]]:
+        return [end for host in self for end in ((self._switch, host.name), (host, INTERFACE))]
+
     def shaping(self, rate: str, burst: str = "128kb") -> str:
         """The shell script that gives both ends of every link this rate. Any host may run it."""
-        ends = [end for host in self for end in ((self._switch, host.name), (host, INTERFACE))]
         shape = ["root", "tbf", "rate", rate, "burst", burst, "limit", "16mb"]
-        commands = (at.command(["tc", "qdisc", "replace", "dev", dev, *shape]) for at, dev in ends)
-        return "\n".join(map(shlex.join, commands))
+        return "\n".join(
+            shlex.join(at.command(["tc", "qdisc", "replace", "dev", device, *shape]))
+            for at, device in self._link_ends()
+        )
+
+    def keep_packet_order(self) -> None:
+        """Make every link deliver packets in the order sent, as a cable does.
+
+        A virtual link queues a packet on whichever core sent it, so packets overtake each other.
+        TCP takes that for loss and sends them again, and `tx_bytes` counts them twice. Here one
+        core receives for all links, which is no setting to measure speed in.
+        """
+        for at, device in self._link_ends():
+            at.shell(f"echo 1 | tee /sys/class/net/{device}/queues/rx-*/rps_cpus")
 
     def start_sshd(self, port: int = 2222) -> None:
         """Run a real sshd on each host, with throwaway keys. `horosignrun` then goes through it."""

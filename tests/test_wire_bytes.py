@@ -52,6 +52,7 @@ def spent_by_rank(tmp_path_factory):
         pytest.skip(reason)
     folder = tmp_path_factory.mktemp("bytes")
     with namespaces.cluster(3) as hosts:
+        hosts.keep_packet_order()
         command = [sys.executable, "-c", SCRIPT, json.dumps(COSTS), folder]
         job = run(hosts.horosignrun(command, flags=["--comm-info"]))
     assert job.returncode == 0, job.stderr

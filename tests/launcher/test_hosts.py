@@ -110,6 +110,7 @@ def test_a_hosts_counter_sees_what_its_rank_sends():
         pytest.skip(reason)
     source = "from mpi4py import MPI; MPI.COMM_WORLD.Bcast(bytearray(8_000_000), root=1)"
     with namespaces.cluster(2, rate="1gbit") as hosts:
+        hosts.keep_packet_order()
         assert jobs.run(hosts.horosignrun([sys.executable, "-c", source])).returncode == 0
         assert hosts[0].tx_bytes() < 400_000 and 8_000_000 < hosts[1].tx_bytes() < 8_800_000
 
