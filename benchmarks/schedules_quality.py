@@ -39,7 +39,7 @@ CONTENDERS: dict[str, tuple[str, hs.Delayed | hs.Async | None, str | None]] = {
     "SignAdamW, Delayed": ("signadamw", hs.Delayed(), "SignAdamW"),
     "SignAdamW, Delayed, no local step": ("signadamw", hs.Delayed(local_update=False), "SignAdamW"),
 }
-PLOTTED = [name for name in CONTENDERS if name.count(",") < 2]
+PLOTTED = ["Signum", "Signum, Async", "SignAdamW", "SignAdamW, Delayed"]
 
 
 def train(name: str, lr: float, snapshots: int = 1, pause: float = 0, seed: int = 0) -> Any:
@@ -159,9 +159,9 @@ if __name__ == "__main__":
     elif sys.argv[1:] == ["--rank", "plot"]:
         hs.init()
         pause = SLOW_RANK_SECONDS * (hs.rank() == RANKS - 1)
-        for contender, tried in hs.broadcast_object(finished()).items():
-            if contender in PLOTTED:
-                emit(train(contender, best_rate(tried), SNAPSHOTS, pause))
+        tried = hs.broadcast_object(finished())
+        for contender in PLOTTED:
+            emit(train(contender, best_rate(tried[contender]), SNAPSHOTS, pause))
     elif sys.argv[1:] != ["plot"]:
         run_ranks(__file__, RANKS)
         report()

@@ -211,7 +211,7 @@ class AsyncVoting(Scheduled, Voting):
         """A step lasts size / quorum rounds, so the next gradient takes effect about twice as many
         verdicts from now. The local step stands in for as many of them as its ballot foretells."""
         groups, size = self.optimizer.param_groups, self.members.size
-        ahead = min(2 * size / rules_for(self.schedule, size).quorum, _MOST_VERDICTS_AHEAD)
+        ahead = min(2 * size / self.rounds.rules.quorum, _MOST_VERDICTS_AHEAD)
         return [
             (lr * (1 + self.rule._persistence(group) * (ahead - 1)), weight_decay)
             for group, (lr, weight_decay) in zip(groups, rates_of(groups), strict=True)
@@ -219,6 +219,8 @@ class AsyncVoting(Scheduled, Voting):
 
     def _move(self, verdict: Move | None, local: Move | None) -> None:
         """Take off the local step that is in the weights, apply `verdict`, and place `local`."""
+        if not (self._placed or verdict or local):
+            return
         for bucket, part, weights in self._buckets:
             old, step, new = (
                 move and move._replace(bits=move.bits[:, part].to(bucket.device))

@@ -33,7 +33,7 @@ class Rounds:
         self, session: Session, members: Members, number: int, device: torch.device, rules: Rules
     ) -> None:
         self.session, self.device = session, device
-        self._members, self._rules = members, rules
+        self._members, self.rules = members, rules
         self._name = Own(f"the asynchronous vote of optimizer {number}")
         self._verdicts: deque[Pending] = deque()
         self._ballot: Pending | None = None
@@ -81,7 +81,7 @@ class Rounds:
         def setup(operation: _core.Operation) -> None:
             operation.set_exchange(sharded, True)
             operation.set_bits(ballot.shape[1], _kernels.planes(ballot), (0, 0), None)
-            operation.set_round(commits_seen, self._rules.discard_lag, self._rules.quorum)
+            operation.set_round(commits_seen, self.rules.discard_lag, self.rules.quorum)
             operation.set_note(encode(note))
 
         self._ballot = self._submit(Kind.BALLOT, setup, lambda own: not own.numbers(), ballot)
@@ -92,7 +92,7 @@ class Rounds:
             return None
         if not ballot.poll():
             # Verdicts that are still on their way may have used up all of this rank's requests.
-            self._ask(self._rules.max_backlog + 1)
+            self._ask(self.rules.max_backlog + 1)
         try:
             accepted: bool = ballot.wait()
         finally:
@@ -103,7 +103,7 @@ class Rounds:
     def _next(self) -> Verdict | None:
         verdict: Verdict | None = self._verdicts[0].wait()
         self._verdicts.popleft()
-        self._ask(self._rules.max_backlog)
+        self._ask(self.rules.max_backlog)
         return verdict
 
     def verdicts(self, is_owed: Callable[[], bool]) -> Iterator[Verdict]:
@@ -131,7 +131,7 @@ class Rounds:
         self._verdicts = deque(pending for pending in self._verdicts if pending.error is None)
         if self._ballot is not None and self._ballot.error is not None:
             self._ballot = None
-        self._ask(self._rules.max_backlog)
+        self._ask(self.rules.max_backlog)
 
     def close(self) -> None:
         if _session.active is self.session:

@@ -15,15 +15,18 @@ def brisk_open_mpi(monkeypatch):
     monkeypatch.setenv("PRTE_MCA_odls_base_sigkill_timeout", "0")
 
 
-@pytest.fixture(params=["default", "mpich"])
-def python(request):
-    """A Python for each MPI. The launcher uses the mpirun beside it."""
-    if request.param == "default":
-        return Path(sys.executable)
+@pytest.fixture
+def mpich():
     path = jobs.ROOT / ".venv-mpich/bin/python"
     if not path.exists():
         pytest.skip("needs MPICH's environment: run `make mpich`")
     return path
+
+
+@pytest.fixture(params=["default", "mpich"])
+def python(request):
+    """A Python for each MPI. The launcher uses the mpirun beside it."""
+    return Path(sys.executable) if request.param == "default" else request.getfixturevalue("mpich")
 
 
 @pytest.fixture

@@ -79,6 +79,19 @@ def test_a_failed_rank_ends_the_job_and_is_named_last(
     assert_nothing_is_left(tmp_path)
 
 
+def test_a_rank_that_leaves_mpich_unnoticed_by_mpirun_ends_the_job(mpich, tmp_path):
+    # With the process that mpirun watches frozen, mpirun learns nothing of the exit.
+    source = """if rank == 1:
+    watched = open(f"/proc/{os.getppid()}/stat").read().rpartition(") ")[2].split()[1]
+    os.kill(int(watched), signal.SIGSTOP)
+    os._exit(0)
+time.sleep(100)"""
+    done = jobs.run(command(mpich, tmp_path, source), timeout=40)
+    assert done.returncode == 1
+    assert done.stderr.endswith(f"1 on {HOST} exited with status 0 without shutting MPI down\n")
+    assert_nothing_is_left(tmp_path)
+
+
 def test_a_frozen_rank_is_killed_and_named_by_the_rank_that_noticed(python, tmp_path):
     source = """if rank == 0: os.kill(os.getpid(), signal.SIGSTOP)
 time.sleep(0.1)

@@ -23,7 +23,7 @@ endforeach()
 # Compiling takes longer than the tests do, so it is unoptimized and in two pieces.
 function(add_tests name)
   add_executable(${name} ${engine} ${tests})
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP ENABLE_EXPORTS ON)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE ${KERNELS} Threads::Threads ${CMAKE_DL_LIBS})
