@@ -18,6 +18,12 @@ def environment(**extra):
     return {**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **extra}
 
 
+def with_torch(python=sys.executable):
+    """The words that start `python` sooner, for a program that begins by importing torch."""
+    folders = [str(ROOT / "tests/preload"), os.environ.get("PYTHONPATH")]
+    return ["env", f"PYTHONPATH={os.pathsep.join(filter(None, folders))}", python]
+
+
 def run(command, *, timeout=120, env=None, cwd=None):
     """Run `command` to its end and return it with its output. A hang fails the test."""
     command = [str(word) for word in command]
@@ -46,7 +52,7 @@ def run(command, *, timeout=120, env=None, cwd=None):
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 
-def run_script(source, ranks, *, flags=(), **options):
+def run_script(source, ranks, *, flags=(), python=(sys.executable,), **options):
     """Run Python `source` under horosignrun, or as a plain process if `ranks` is None."""
     launcher = [] if ranks is None else ["horosignrun", "-np", ranks, *flags]
-    return run([*launcher, sys.executable, "-c", textwrap.dedent(source)], **options)
+    return run([*launcher, *python, "-c", textwrap.dedent(source)], **options)

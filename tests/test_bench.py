@@ -1,11 +1,10 @@
 """`python -m horosign.bench` runs and counts bytes. Its times are not judged."""
 
 import re
-import sys
 
 import jobs
 
-BENCH = [sys.executable, "-m", "horosign.bench"]
+BENCH = [*jobs.with_torch(), "-m", "horosign.bench"]
 
 
 def test_it_reports_each_exchange_and_estimates_a_step():

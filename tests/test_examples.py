@@ -74,7 +74,7 @@ def outputs(tmp_path_factory):
     (folder / "text.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     commands = {name: line for name, line in COMMANDS.items() if HAS_DATA or name != "fashion"}
     script = DRIVER.format(folder=str(EXAMPLES), commands=commands)
-    job = jobs.run_script(script, 2, cwd=folder, timeout=400)
+    job = jobs.run_script(script, 2, python=jobs.with_torch(), cwd=folder, timeout=400)
     assert job.returncode == 0, job.stdout + job.stderr
     sections = re.sub(r"(?m)^\[0\] ?", "", job.stdout).split("===== ")[1:]
     return dict(section.strip().split("\n", 1) for section in sections)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from jobs import ROOT, run
+from jobs import ROOT, run, with_torch
 
 MPICH_PYTHON = ROOT / ".venv-mpich" / "bin" / "python"
 
 
 def run_ranks(python, ranks, reports, *arguments):
-    command = [python, "-m", "horosignrun", "-np", ranks, python, "-m", "pytest", "-q"]
+    command = [python, "-m", "horosignrun", "-np", ranks, *with_torch(python), "-m", "pytest", "-q"]
     job = run(
         [
             *command,

@@ -2,7 +2,7 @@
 
 import re
 
-from jobs import run_script
+from jobs import run_script, with_torch
 
 SETUP = """
     import os, signal, sys, time
@@ -53,7 +53,9 @@ def test_a_late_rank_is_reported_and_one_that_has_left_is_an_error(tmp_path):
     log = tmp_path / "log"
     log.touch()
     env = {"LOG": str(log), "HOROSIGN_STALL_CHECK_TIME_SECONDS": "0.5"}
-    job = run_script(SETUP + source, 2, flags=["--comm-info"], env=env, timeout=240)
+    job = run_script(
+        SETUP + source, 2, flags=["--comm-info"], python=with_torch(), env=env, timeout=240
+    )
     text = log.read_text()
     assert job.returncode == 0, job.stderr + text
     for name in ("delayed step", "asynchronous vote"):
@@ -89,5 +91,5 @@ def test_the_survivors_of_a_dead_rank_end_with_identical_replicas():
     own = [[p.tolist() for p in model.parameters()] for model, _ in pairs]
     print("identical" if hs.allgather_object(own) == [own, own] else "different")
     """
-    job = run_script(SETUP + source, 3, flags=["--min-np", 2], timeout=240)
+    job = run_script(SETUP + source, 3, flags=["--min-np", 2], python=with_torch(), timeout=240)
     assert job.stdout.count("identical") == 2, job.stdout + job.stderr

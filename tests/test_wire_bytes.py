@@ -1,12 +1,11 @@
 """Between hosts, the kernel's byte counters agree with `comm_stats()` and with the cost table."""
 
 import json
-import sys
 
 import pytest
 
 import namespaces
-from jobs import run
+from jobs import run, with_torch
 
 ELEMENTS = 12_000_000
 
@@ -53,7 +52,7 @@ def spent_by_rank(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bytes")
     with namespaces.cluster(3) as hosts:
         hosts.keep_packet_order()
-        command = [sys.executable, "-c", SCRIPT, json.dumps(COSTS), folder]
+        command = [*with_torch(), "-c", SCRIPT, json.dumps(COSTS), folder]
         job = run(hosts.horosignrun(command, flags=["--comm-info"]))
     assert job.returncode == 0, job.stderr
     assert job.stderr.count("this rank's communication") == 1

@@ -2,7 +2,6 @@
 
 import json
 import socket
-import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +32,8 @@ class Job:
         return f"{name}-{self.launcher}"
 
     def run(self, folder):
-        program = [sys.executable, SCRIPTS / f"{self.script}.py", folder, self.fault, self.victim]
+        script = SCRIPTS / f"{self.script}.py"
+        program = [*jobs.with_torch(), script, folder, self.fault, self.victim]
         if self.launcher != "hosts":
             launcher = MPIRUN if self.launcher == "mpirun" else ["horosignrun"]
             return self._run([*launcher, "-np", self.ranks, *self.flags.split(), *program], folder)

@@ -3,6 +3,8 @@
 A test marked `ranks(2, 3)` runs only in jobs of those sizes, and any other in all of them.
 """
 
+import gc
+import importlib
 import os
 import sys
 import time
@@ -17,6 +19,14 @@ def pytest_collection_modifyitems(items):
     hs.init()
     marks = {item: item.get_closest_marker("ranks") for item in items}
     items[:] = [item for item, mark in marks.items() if mark is None or hs.size() in mark.args]
+
+
+def pytest_collection_finish():
+    """Loads what torch's optimizers will, and spares every later collection the walk over it."""
+    gc.disable()
+    importlib.import_module("torch._dynamo")
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)
