@@ -1,12 +1,16 @@
-"""Inside an MPI job only tests/ranks runs. Outside one, tests/test_ranks.py starts those jobs."""
+"""Inside an MPI job only tests/ranks runs."""
 
-import os
+import gc
 from pathlib import Path
 
+from rank_jobs import IN_JOB
+
 RANKS = Path(__file__).parent / "ranks"
-IN_JOB = "OMPI_COMM_WORLD_SIZE" in os.environ or "PMI_SIZE" in os.environ
+
+if IN_JOB:
+    gc.disable()  # Halves the time that a rank takes to start. ranks/conftest.py turns it back on.
 
 
 def pytest_ignore_collect(collection_path):
-    is_for_ranks = collection_path.is_relative_to(RANKS)
-    return True if is_for_ranks != IN_JOB and collection_path != RANKS.parent else None
+    is_for_ranks = collection_path.is_relative_to(RANKS) or collection_path == RANKS.parent
+    return True if IN_JOB and not is_for_ranks else None

@@ -1,5 +1,6 @@
 """Starting processes from tests, always under a time limit."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -22,6 +23,16 @@ def with_torch(python=sys.executable):
     """The words that start `python` sooner, for a program that begins by importing torch."""
     folders = [str(ROOT / "tests/preload"), os.environ.get("PYTHONPATH")]
     return ["env", f"PYTHONPATH={os.pathsep.join(filter(None, folders))}", python]
+
+
+def stop(process):
+    """End a process that leads a session of its own, with its group."""
+    # SIGTERM first: it lets mpirun take its ranks with it.
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        if process.poll() is None:
+            os.killpg(process.pid, number)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
 
 
 def run(command, *, timeout=120, env=None, cwd=None):

@@ -1,32 +1,32 @@
-"""These tests run on every rank of a job at once: `horosignrun -np 3 python -m pytest tests/ranks`.
+"""These tests run on every rank of a job at once.
 
+`pytest tests/ranks -k "barrier and np3"` starts the jobs itself: see tests/rank_jobs.
+`horosignrun -np 3 python -m pytest tests/ranks` is one job, which ends at its first failure.
 A test marked `ranks(2, 3)` runs only in jobs of those sizes, and any other in all of them.
 """
 
 import gc
 import importlib
 import os
-import sys
-import time
 from pathlib import Path
 
 import pytest
 
 import horosign as hs
+import rank_jobs
 
 
-def pytest_collection_modifyitems(items):
-    hs.init()
-    marks = {item: item.get_closest_marker("ranks") for item in items}
-    items[:] = [item for item, mark in marks.items() if mark is None or hs.size() in mark.args]
+def pytest_configure(config):
+    config.pluginmanager.register(rank_jobs.plugin(Path(__file__).parent))
 
 
 def pytest_collection_finish():
-    """Loads what torch's optimizers will, and spares every later collection the walk over it."""
-    gc.disable()
-    importlib.import_module("torch._dynamo")
-    gc.freeze()
-    gc.enable()
+    if rank_jobs.IN_JOB:
+        hs.init()
+        # Loads what torch's optimizers will, and spares every later collection the walk over it.
+        importlib.import_module("torch._dynamo")
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
@@ -39,19 +39,3 @@ def _in_step():
 @pytest.fixture
 def device():
     return os.environ.get("HOROSIGN_TEST_DEVICE", "cpu")
-
-
-def pytest_runtest_logreport(report):
-    """The other ranks would wait for this one, so a failure ends the job with its report."""
-    from mpi4py import MPI
-
-    world = MPI.COMM_WORLD
-    if not report.failed or world.size == 1:
-        return
-    text = f"rank {world.rank} failed {report.nodeid}\n{report.longreprtext}\n{report.capstderr}\n"
-    if folder := os.environ.get("HOROSIGN_TEST_REPORTS"):
-        (Path(folder) / f"{time.monotonic_ns():020}").write_text(text)
-    else:
-        print(f"\n{text}", file=sys.__stdout__, flush=True)
-    time.sleep(0.5)
-    world.Abort(1)

@@ -1,0 +1,30 @@
+"""The jobs in which tests/ranks runs. A test runs in each kind whose size it allows."""
+
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from jobs import ROOT
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str  # In the test's id. No name is part of another, so that `-k` can pick one.
+    size: int
+    python: Path = Path(sys.executable)
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+KINDS = [
+    Kind("np1", 1),
+    Kind("np2", 2),
+    Kind("np3", 3),
+    Kind("np4", 4),
+    Kind("np5", 5),
+    Kind("mpich2", 2, python=ROOT / ".venv-mpich/bin/python"),
+]
+
+
+def runs_at(item, size):
+    mark = item.get_closest_marker("ranks")
+    return mark is None or size in mark.args
