@@ -13,8 +13,14 @@ from horosign._errors import HorosignError
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_SIZE_VARIABLES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID", "RANK")
+# Each launcher's variables: size, rank, and one that shows it to have started this very process.
+# A process inherits those of every launcher around it. They nest in this order, innermost first.
+_LAUNCHERS = (
+    ("WORLD_SIZE", "RANK", "LOCAL_RANK"),
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_RANK"),
+    ("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", None),
+)
 
 # MPI may fail an operation a moment before it can say whose death was the cause.
 _NEWS_SECONDS = 1.0
@@ -22,18 +28,44 @@ _NEWS_SECONDS = 1.0
 _finalizes = False
 
 
-def _launcher_number(names: Sequence[str]) -> tuple[int, str]:
-    found = [(int(os.environ[name]), name) for name in names if os.getenv(name, "").isdecimal()]
-    return max(found, default=(0, ""))
+def _left_by_srun() -> list[str]:
+    """In the shell of `srun --pty`, the variables that tell of tasks which never ran this."""
+    env = os.environ
+    # A shell gives a typed command a process group of its own. What srun itself starts stays in
+    # its first task's, even if it has inherited the port.
+    is_typed = env.get("SLURM_PROCID") == "0" and env.get("SLURM_TASK_PID") != str(os.getpgrp())
+    if "SLURM_PTY_PORT" not in env or not is_typed:
+        return []
+    step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
+    names = ["SLURM_STEP_NUM_TASKS"]
+    if env.get("PMI_JOBID") == step and "MPI_LOCALNRANKS" not in env:
+        names += [n for n in env if n.startswith("PMI_")]
+    if env.get("PMIX_NAMESPACE") == f"slurm.pmix.{step}":
+        names += [n for n in env if n.startswith("PMIX_") and not n.startswith("PMIX_MCA_")]
+    return names
+
+
+def _launch() -> tuple[int, int, str]:
+    """The size and rank that the innermost launcher gave, and the variable that held the size."""
+    left = _left_by_srun()
+    numbers = {n: int(text) for n, text in os.environ.items() if text.isdecimal() and n not in left}
+    claims = [(1, 0, "")]
+    for size, rank, proof in _LAUNCHERS:
+        # People export WORLD_SIZE=1 to run other scripts alone, so that says nothing.
+        if numbers.get(size, 0) > (1 if size == "WORLD_SIZE" else 0):
+            claims.append((numbers[size], numbers.get(rank, 0), size))
+            if proof in numbers:
+                return claims[-1]
+    return max(claims)  # in doubt, a refusal is better than ranks that train alone
 
 
 def launched_size() -> int:
     """How many ranks a launcher says it started, without asking MPI."""
-    return max(1, _launcher_number(_SIZE_VARIABLES)[0])
+    return _launch()[0]
 
 
 def launched_rank() -> int:
-    return next((int(os.environ[n]) for n in _RANK_VARIABLES if os.getenv(n, "").isdecimal()), 0)
+    return _launch()[1]
 
 
 def start() -> None:
@@ -45,6 +77,8 @@ def start() -> None:
         # mpi4py would finalize in a forked child too, and after a fault, where that hangs.
         mpi4py.rc.finalize = False
         _finalizes = True
+    for name in _left_by_srun():  # MPI would wait for those tasks for ever
+        os.environ.pop(name, None)
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -61,13 +95,13 @@ def start() -> None:
             "MPI was started without support for threads, which horosign's engine needs; leave "
             "mpi4py.rc.thread_level at 'multiple', or use an MPI that was built with threads"
         )
-    size, variable = _launcher_number(_SIZE_VARIABLES)
+    size, _, variable = _launch()
     if size > 1 and MPI.COMM_WORLD.size == 1:
         raise HorosignError(
             f"{variable} says that {size} ranks were started, but MPI sees only this one, so each "
-            "would train alone. That happens under torchrun, or under the launcher of another MPI "
-            f"than {MPI.get_vendor()[0]}; start the job with `horosignrun -np "
-            f"{size} python ...`"
+            "would train alone. That happens under torchrun, under srun without the right --mpi, "
+            f"or under the launcher of another MPI than {MPI.get_vendor()[0]}; start the job with "
+            f"`horosignrun -np {size} python ...`"
         )
 
 

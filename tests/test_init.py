@@ -1,10 +1,12 @@
 """Starting and stopping: with no launcher, with plain mpirun, and where that cannot work."""
 
+import os
 import re
 import sys
 
 import pytest
 
+from horosign import _mpi
 from jobs import ROOT, run, run_script
 
 CHECKS = [
@@ -19,6 +21,20 @@ CHECKS = [
     "the_report",
     "a_list_of_ranks",
 ]
+
+
+def variables(text):
+    return dict(word.split("=") for word in text.split())
+
+
+# As Slurm 22.05, Open MPI 5, MPICH 5 and torchrun set them.
+SRUN = variables("SLURM_STEP_NUM_TASKS=4 SLURM_NTASKS=4 SLURM_PROCID=0 SLURM_TASK_PID=1")
+SHELL = SRUN | variables("SLURM_JOB_ID=8 SLURM_STEP_ID=0 SLURM_PTY_PORT=41403")
+PMI2 = variables("SLURM_MPI_TYPE=pmi2 PMI_FD=11 PMI_JOBID=8.0 PMI_RANK=0 PMI_SIZE=4")
+PMIX = variables("SLURM_MPI_TYPE=pmix PMIX_NAMESPACE=slurm.pmix.8.0 PMIX_RANK=0")
+OPEN_MPI = variables("OMPI_COMM_WORLD_SIZE=1 OMPI_COMM_WORLD_RANK=0")
+HYDRA = variables("PMI_SIZE=1 PMI_RANK=0 MPI_LOCALNRANKS=1")
+TORCHRUN = variables("WORLD_SIZE=3 RANK=2 LOCAL_RANK=2")
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +106,44 @@ def test_a_plain_process_says_why_it_cannot_start_and_else_is_a_world_of_one():
         None,
     )
     assert (process.returncode, process.stdout) == (0, "alone\n"), process.stderr
+
+
+@pytest.mark.parametrize(
+    ("environment", "rank", "size"),
+    [
+        pytest.param({}, 0, 1, id="no launcher"),
+        pytest.param(variables("SLURM_NTASKS=4 SLURM_PROCID=0"), 0, 1, id="sbatch"),
+        pytest.param(SRUN, 0, 4, id="srun"),
+        pytest.param(SRUN | variables("WORLD_SIZE=1 LOCAL_RANK=0"), 0, 4, id="srun, stale export"),
+        pytest.param(SHELL, 0, 1, id="shell"),
+        pytest.param(SHELL | PMI2, 0, 1, id="shell with PMI"),
+        pytest.param(SHELL | {"SLURM_PROCID": "2"}, 2, 4, id="the tasks beside the shell"),
+        pytest.param(SHELL | {"SLURM_TASK_PID": str(os.getpgrp())}, 0, 4, id="srun in the shell"),
+        pytest.param(SHELL | PMI2 | OPEN_MPI, 0, 1, id="Open MPI in the shell"),
+        pytest.param(SHELL | PMI2 | HYDRA, 0, 1, id="MPICH in the shell"),
+        pytest.param(SHELL | variables("PMI_SIZE=2 PMI_RANK=1"), 1, 2, id="another in the shell"),
+        pytest.param(SHELL | TORCHRUN, 2, 3, id="torchrun in the shell"),
+        pytest.param(SRUN | TORCHRUN, 2, 3, id="torchrun under srun"),
+        pytest.param(OPEN_MPI | TORCHRUN, 2, 3, id="torchrun under mpirun"),
+        pytest.param(variables("WORLD_SIZE=8 RANK=5") | HYDRA, 0, 1, id="mpirun in a pod"),
+    ],
+)
+def test_rank_and_size_are_the_innermost_launchers(monkeypatch, environment, rank, size):
+    monkeypatch.setattr(os, "environ", environment)
+    assert (_mpi.launched_rank(), _mpi.launched_size()) == (rank, size)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "pmi"),
+    [("", PMIX), ("horosignrun -np 1", PMI2), ("mpirun --allow-run-as-root -np 1", PMI2)],
+)
+def test_one_rank_starts_in_sruns_shell_without_waiting_for_its_tasks(launcher, pmi):
+    source = """import os, horosign as hs
+hs.init()
+print(hs.size(), os.getenv("PMIX_NAMESPACE", "").startswith("slurm"))"""
+    node = {"SLURM_NODELIST": "localhost", "SLURM_TASKS_PER_NODE": "4"}
+    done = run([*launcher.split(), sys.executable, "-c", source], env=SHELL | pmi | node)
+    assert done.returncode == 0 and done.stdout.endswith("1 False\n"), done.stderr
 
 
 def test_a_clone_that_hides_the_installed_package_says_so():
