@@ -180,7 +180,7 @@ def flood(short: bool) -> str:
     from mpi4py import MPI  # With its queue full, rank 0 can say nothing through horosign.
 
     began = time.monotonic()
-    with mock.patch("horosign._session.MAX_IN_FLIGHT", 3000) if short else nullcontext():
+    with mock.patch("horosign._job.session.MAX_IN_FLIGHT", 3000) if short else nullcontext():
         error = refusal(lambda: queue(1_000_000)) if hs.rank() == 0 else ""
     seconds = time.monotonic() - began
     taken = torch.tensor(len(handles))

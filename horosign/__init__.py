@@ -7,8 +7,9 @@
 >>> hs.broadcast_parameters(model.state_dict(), root_rank=0)
 """
 
-from horosign import _built, optim, signs  # noqa: F401
-from horosign._checkpoint import load_checkpoint, save_checkpoint
+from horosign import _built, _released, optim, signs  # noqa: F401
+from horosign._collectives.batch_norm import SyncBatchNorm
+from horosign._collectives.compression import Compression
 from horosign._collectives.handles import barrier, join, poll, synchronize
 from horosign._collectives.objects import allgather_object, broadcast_object
 from horosign._collectives.options import Adasum, Average, MajorityVote, Max, Min, Product, Sum
@@ -45,9 +46,6 @@ from horosign._collectives.votes import (
     majority_vote_async,
     majority_vote_async_,
 )
-from horosign._compression import Compression
-from horosign._distributed.optimizer import DistributedOptimizer
-from horosign._distributed.schedules import Async, Delayed
 from horosign._errors import (
     HorosignError,
     HorovodInternalError,
@@ -55,15 +53,14 @@ from horosign._errors import (
     NonFiniteError,
     RankLostError,
 )
-from horosign._kernels import cuda_built
-from horosign._lifecycle import __version__, init, is_initialized, shutdown
-from horosign._process_sets import (
+from horosign._job.lifecycle import __version__, init, is_initialized, shutdown
+from horosign._job.process_sets import (
     ProcessSet,
     add_process_set,
     global_process_set,
     remove_process_set,
 )
-from horosign._queries import (
+from horosign._job.queries import (
     ccl_built,
     cross_rank,
     cross_size,
@@ -81,10 +78,13 @@ from horosign._queries import (
     rocm_built,
     size,
 )
-from horosign._replicas import broadcast_optimizer_state, broadcast_parameters
-from horosign._stats import CommStats, comm_stats
-from horosign._sync_batch_norm import SyncBatchNorm
-from horosign._timeline import start_timeline, stop_timeline
+from horosign._job.stats import CommStats, comm_stats
+from horosign._job.timeline import start_timeline, stop_timeline
+from horosign._kernels import cuda_built
+from horosign._state.broadcasts import broadcast_optimizer_state, broadcast_parameters
+from horosign._state.checkpoint import load_checkpoint, save_checkpoint
+from horosign._training.schedules.choices import Async, Delayed
+from horosign._training.wrapper import DistributedOptimizer
 from horosign.runner import run
 
 __all__ = [
@@ -180,3 +180,6 @@ __all__ = [
 from horosign.torch import elastic
 
 __all__ += ["elastic"]
+
+_released.serve_old_modules()
+_released.publish(__name__, optim.__name__, elastic.__name__, "horosign.torch.compression")

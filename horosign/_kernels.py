@@ -49,6 +49,15 @@ def words_for(numel: int) -> int:
     return -(-numel // WORD_BITS)
 
 
+def zero_votes_negative(position: int, voters: int, step: int) -> int:
+    """1 if a zero votes -1 in a one-bit ballot, else 0.
+
+    Half of the ranks take each side, they swap at every step, and the odd one out moves on every
+    second step. So zeros cancel, and a rank that alone has a gradient still gets its way.
+    """
+    return ((position + step // 2) % voters + step) % 2
+
+
 def table(slots: Slots, dtype: torch.dtype, rule: Rule = Rule.SIGN) -> tuple[int, int, int, int]:
     """Describe contiguous `slots` to a kernel. The caller holds them until the call returns."""
     return slots.ctypes.data, len(slots), DTYPES[dtype], rule

@@ -5,26 +5,63 @@ from __future__ import annotations
 import sys
 import time
 import warnings
+from types import FrameType
+from typing import NamedTuple, Protocol
 
-from horosign import _mpi, _session
-from horosign._session import Members
-
-
-def _speaks(members: Members | None) -> bool:
-    session = _session.active
-    if session is None:
-        return _mpi.launched_rank() == 0
-    return session.settings.log_warnings and (members or session.everyone).position == 0
+from horosignrun._launched import announced
 
 
-def warn(text: str, members: Members | None = None) -> None:
-    """Warn on the first of `members`. Every one of them must know of the matter."""
-    if _speaks(members):
-        warnings.warn(f"horosign: {text}", stacklevel=2)
+class Job(NamedTuple):
+    rank: int
+    size: int
+    warns: bool = True
+    stamps_time: bool = False
 
 
-def say(text: str, members: Members | None = None) -> None:
-    """Print a line that is worth knowing but no fault, on the first of `members`."""
-    if _speaks(members):
-        stamped = _session.active is not None and _session.active.settings.log_time
-        sys.stderr.write(f"{time.strftime('%F %T ') if stamped else ''}horosign: {text}\n")
+class Audience(Protocol):
+    """Some ranks, of which the one at position 0 speaks."""
+
+    @property
+    def position(self) -> int: ...
+
+
+running: Job | None = None  # From init() to shutdown().
+
+
+def job() -> Job:
+    """The running job, or else what its launcher says of it."""
+    if running is not None:
+        return running
+    size, rank, _ = announced()
+    return Job(rank, size)
+
+
+def _speaks(audience: Audience | None) -> bool:
+    return job().warns and (job().rank if audience is None else audience.position) == 0
+
+
+def warn(text: str, audience: Audience | None = None) -> None:
+    """Warn on the first rank of `audience`, or of the job. All of them must know of the matter."""
+    if _speaks(audience):
+        warn_here(f"horosign: {text}")
+
+
+def warn_here(text: str, category: type[Warning] = UserWarning) -> None:
+    """Warn on this rank, and point at the user's call, or at nothing if there is none."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
+        frame, level = frame.f_back, level + 1
+    if frame is None:
+        warnings.warn_explicit(text, category, "horosign", 0)
+    else:
+        warnings.warn(text, category, stacklevel=level)
+
+
+_NOT_THE_USERS = frozenset(["horosign", "torch", "contextlib"])
+
+
+def say(text: str, audience: Audience | None = None) -> None:
+    """Print a line that is worth knowing but no fault, as `warn` would."""
+    if _speaks(audience):
+        sys.stderr.write(f"{time.strftime('%F %T ') * job().stamps_time}horosign: {text}\n")

@@ -1,4 +1,4 @@
-"""Every private name of torch that horosign needs. tests/test_torch_internals.py checks each."""
+"""The private names and habits of torch that horosign needs; see tests/test_torch_internals.py."""
 
 from __future__ import annotations
 
@@ -36,6 +36,12 @@ def never_compiled(function: _Function) -> _Function:
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def divided(values: torch.Tensor, divisor: int) -> torch.Tensor:
+    """With the CPU's bits everywhere: given a plain number, CUDA multiplies by its reciprocal."""
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    return (wide / wide.new_full((1,), divisor)).to(values.dtype)
 
 
 def after_backward(callback: Callable[[], None]) -> None:

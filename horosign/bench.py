@@ -15,12 +15,13 @@ from typing import NamedTuple
 import torch
 
 import horosign as hs
-from horosign import _core, _kernels, _session
+from horosign import _core, _kernels
 from horosign._collectives import options
-from horosign._session import Kind, Own
+from horosign._job import session as _session
+from horosign._job.session import Kind, Own
 from horosign.optim._base import Alone, SignOptimizerBase
-from horosign.optim._roster import Roster
-from horosign.optim._skips import Skips
+from horosign.optim._nonfinite import Skips
+from horosign.optim._parameters import Parameters
 
 __all__: list[str] = []
 
@@ -110,7 +111,7 @@ def _seconds_per_parameter(
     weight.grad = torch.randn_like(weight)
     optimizer = make([weight])
     if isinstance(optimizer, SignOptimizerBase):
-        optimizer._alone = Alone(Roster(), Skips())  # Stepping alone is meant here.
+        optimizer._alone = Alone(Parameters(), Skips())  # Stepping alone is meant here.
     return _seconds(optimizer.step, device) / _LOCAL_PARAMETERS
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from horosign import CommStats
-from horosign._settings import read_settings
+from horosign._job.settings import read_settings
 
 
 @pytest.mark.parametrize("prefix", ["HOROSIGN_", "HOROVOD_"])

@@ -12,7 +12,7 @@
 
 namespace horosign {
 
-// horosign/_session.py holds the same numbers for Kind, Op and Failure.
+// horosign/_job/session.py holds the same numbers for Kind, Op and Failure.
 enum class Kind : uint8_t {
   Allreduce,
   Allgather,

@@ -10,8 +10,8 @@ import torch
 from horosign._collectives import requests
 from horosign._collectives.options import OP_NAMES, Average, MajorityVote, Sum
 from horosign._collectives.requests import Gathered, Reduce, Splits, Tensors
-from horosign._process_sets import ProcessSet, resolve
-from horosign._session import Name
+from horosign._job.process_sets import ProcessSet, resolve
+from horosign._job.session import Name
 
 # From the gradients of the floating-point outputs, and their places, to those of the inputs.
 _Backward = Callable[[Tensors, list[int]], Tensors]

@@ -7,9 +7,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from horosign import _session
-from horosign._process_sets import ProcessSet, global_process_set, resolve
-from horosign._session import Kind, Own, Pending
+from horosign._job import session as _session
+from horosign._job.process_sets import ProcessSet, global_process_set, resolve
+from horosign._job.session import Kind, Own, Pending
 
 _numbers = itertools.count(1)
 _handles: dict[int, tuple[Pending, Callable[[Any], Any]]] = {}

@@ -11,8 +11,8 @@ import torch
 
 from horosign._collectives import requests
 from horosign._errors import HorosignError
-from horosign._process_sets import ProcessSet, global_process_set, resolve
-from horosign._session import CPU, Name, scoped
+from horosign._job.process_sets import ProcessSet, global_process_set, resolve
+from horosign._job.session import CPU, Name, scoped
 
 
 def _as_tensor(data: bytes) -> torch.Tensor:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Final, Literal
+
+from horosign import _log
 
 Average: Final = 0
 Sum: Final = 1
@@ -24,9 +25,7 @@ def resolve_op(op: int | None, average: bool | None = None) -> int:
     if average is not None:
         if op is not None:
             raise ValueError("both average and op were given; pass op alone")
-        warnings.warn(
-            "average is deprecated; pass op=Average or op=Sum", DeprecationWarning, stacklevel=4
-        )
+        _log.warn_here("average is deprecated; pass op=Average or op=Sum", DeprecationWarning)
         return Average if average else Sum
     if op is None:
         return Average
@@ -54,12 +53,3 @@ def is_sharded(exchange: Exchange, words: int, voters: int, abstain: bool, carri
     planes = 1 + abstain
     sends_less = planes + verdict_planes(voters, abstain, carries) < planes * voters
     return sends_less and 8 * words * planes * (voters - 1) > _MAX_ALLGATHER_BYTES
-
-
-def zero_votes_negative(position: int, voters: int, step: int) -> int:
-    """1 if a zero votes -1 in a one-bit ballot, else 0.
-
-    Half of the ranks take each side, they swap at every step, and the odd one out moves on every
-    second step. So zeros cancel, and a rank that alone has a gradient still gets its way.
-    """
-    return ((position + step // 2) % voters + step) % 2

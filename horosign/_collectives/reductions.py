@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable
 import torch
 
 from horosign._collectives import gradients, handles, requests
+from horosign._collectives.compression import Compression, Compressor
 from horosign._collectives.options import Average, MajorityVote, resolve_op
 from horosign._collectives.requests import Reduce, Tensors
-from horosign._compression import Compression, Compressor
-from horosign._process_sets import ProcessSet, global_process_set
-from horosign._session import Name
+from horosign._job.process_sets import ProcessSet, global_process_set
+from horosign._job.session import Name
 
 
 def _how(op: int | None, average: bool | None, prescale: float, postscale: float) -> Reduce:

@@ -16,8 +16,8 @@ from horosign import _core, _kernels, _torch
 from horosign._collectives import options
 from horosign._collectives.options import Average, Exchange, MajorityVote, Sum
 from horosign._errors import UsageError
-from horosign._process_sets import ProcessSet, resolve
-from horosign._session import CPU, Kind, Name, Pending
+from horosign._job.process_sets import ProcessSet, resolve
+from horosign._job.session import Kind, Name, Pending, once_copied
 
 Tensors = Sequence[torch.Tensor]
 Splits = torch.Tensor | Sequence[int] | None
@@ -122,25 +122,24 @@ class _Call:
     ) -> Pending:
         """Submit an operation whose result is `outputs`, or the given tensors if `in_place`."""
 
-        def finish(_: _core.Operation) -> Tensors:
+        def finish(_: _core.Operation) -> Any:
             if not in_place:
-                return outputs if self.device == self.given_device else self._moved_back(outputs)
+                is_there = self.device == self.given_device
+                return outputs if is_there else self._copying(self._moved_back(outputs))
             staged = [
                 pair for pair in zip(self.tensors, outputs, strict=True) if pair[0] is not pair[1]
             ]
             for tensor, output in staged:
                 tensor.data.copy_(output)
-            if staged:
-                self._await_copies()
             _torch.mark_changed(self.tensors)
-            return self.tensors
+            return self._copying(self.tensors) if staged else self.tensors
 
         return self.submit(outputs, setup, finish)
 
     def gathered(self, setup: Callable[[_core.Operation], None] | None = None) -> Pending:
         """Submit an operation whose results the engine makes, once it knows their rows."""
 
-        def finish(operation: _core.Operation) -> list[Gathered]:
+        def finish(operation: _core.Operation) -> Any:
             size, numbers = self.members.size, operation.numbers()
             rows = [numbers[first : first + size] for first in range(0, len(numbers), size)]
             outputs = [
@@ -150,20 +149,15 @@ class _Call:
             kernels, stream = _kernels.kernels(self.device), _kernels.stream(self.device)
             for index, output in enumerate(outputs):
                 operation.copy_result(index, output.data_ptr(), output.nbytes, kernels, stream)
-            return list(map(Gathered, self._moved_back(outputs), rows))
+            return self._copying(list(map(Gathered, self._moved_back(outputs), rows)))
 
         return self.submit(self.inputs, setup, finish)
 
     def _moved_back(self, outputs: Tensors) -> Tensors:
-        outputs = [output.to(self.given_device) for output in outputs]
-        self._await_copies()
-        return outputs
+        return [output.to(self.given_device) for output in outputs]
 
-    def _await_copies(self) -> None:
-        """The engine's buffers go back to its pool next, and any stream may use the result."""
-        if self.device != CPU:
-            for device in {self.device, self.given_device}:
-                torch.cuda.current_stream(device).synchronize()
+    def _copying(self, result: object) -> Any:
+        return once_copied(result, self.device, self.given_device)
 
     def reducing(self, how: Reduce) -> Callable[[_core.Operation], None]:
         prescale, postscale = float(how.prescale), float(how.postscale)
@@ -235,7 +229,7 @@ def vote(
             options.is_sharded(exchange, words, members.size, abstain, carries=False), abstain
         )
         if not abstain:
-            negative = options.zero_votes_negative(members.position, members.size, step)
+            negative = _kernels.zero_votes_negative(members.position, members.size, step)
             operation.set_zeros(step, bool(negative))
 
     return _reduced(call, in_place, setup)

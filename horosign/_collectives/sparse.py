@@ -6,17 +6,18 @@ from collections.abc import Callable
 
 import torch
 
+from horosign import _torch
 from horosign._collectives import requests
 from horosign._collectives.options import OP_NAMES, Average, Sum, resolve_op
-from horosign._process_sets import ProcessSet, global_process_set, resolve
-from horosign._session import Name, Own, scoped
+from horosign._job.process_sets import ProcessSet, global_process_set, resolve
+from horosign._job.session import Name, Own, scoped
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def _divided(values: torch.Tensor, size: int) -> torch.Tensor:
     if values.is_floating_point():
-        return values / size
+        return _torch.divided(values, size)
     return values.long().div(size, rounding_mode="trunc")  # `size` need not fit their dtype.
 
 

@@ -8,7 +8,7 @@ import torch
 
 from horosign._collectives import gradients, handles, requests
 from horosign._collectives.requests import Gathered, Splits
-from horosign._process_sets import ProcessSet, global_process_set
+from horosign._job.process_sets import ProcessSet, global_process_set
 
 
 def allgather(

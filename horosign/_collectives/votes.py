@@ -6,7 +6,7 @@ import torch
 
 from horosign._collectives import handles, requests
 from horosign._collectives.options import Exchange
-from horosign._process_sets import ProcessSet, global_process_set
+from horosign._job.process_sets import ProcessSet, global_process_set
 
 
 def majority_vote(

@@ -7,9 +7,12 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from horosign import _lifecycle, _log, _process_sets, _session
+from horosign import _log
 from horosign._errors import HorosignError, RankLostError
-from horosign._session import Kind, Own, Session
+from horosign._job import lifecycle as _lifecycle
+from horosign._job import process_sets as _process_sets
+from horosign._job import session as _session
+from horosign._job.session import Kind, Own, Session
 from horosignrun.variables import HOPELESS
 
 if TYPE_CHECKING:

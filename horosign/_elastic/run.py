@@ -6,11 +6,12 @@ import functools
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar
 
-from horosign import _log, _session
+from horosign import _log
 from horosign._elastic.regroup import regroup
 from horosign._elastic.state import State
 from horosign._errors import HorosignError, HostsUpdatedInterrupt, MismatchError, NonFiniteError
-from horosign._session import Kind, Own
+from horosign._job import session as _session
+from horosign._job.session import Kind, Own
 from horosignrun.variables import HOPELESS
 
 _State = TypeVar("_State", bound=State)

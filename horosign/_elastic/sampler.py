@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sized
 
 import torch.utils.data
 
-from horosign import _queries
+from horosign._job import queries as _queries
 
 
 class ElasticSampler(torch.utils.data.Sampler[int]):

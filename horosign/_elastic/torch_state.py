@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from horosign._collectives.objects import broadcast_object
-from horosign._distributed.optimizer import Wrapper
-from horosign._distributed.voting import Voting
 from horosign._elastic.sampler import ElasticSampler
 from horosign._elastic.state import Keeper, ObjectState
-from horosign._queries import rank
-from horosign._replicas import broadcast_optimizer_state, broadcast_parameters
+from horosign._job.queries import rank
+from horosign._state.broadcasts import broadcast_optimizer_state, broadcast_parameters
+from horosign._training.voting import Voting
+from horosign._training.wrapper import Wrapper
 
 
 class _ModuleKeeper(Keeper):

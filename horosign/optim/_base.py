@@ -9,10 +9,10 @@ from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 
-from horosign import _log, _mpi, _session, _torch
+from horosign import _log, _torch
 from horosign.optim._bucket import Bucket, UpdateRule
-from horosign.optim._roster import Entry, Roster, select
-from horosign.optim._skips import Skips
+from horosign.optim._nonfinite import Skips
+from horosign.optim._parameters import Entry, Parameters, select
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 _Loss = TypeVar("_Loss")
@@ -42,19 +42,19 @@ def warns_of_lr(optimizer: torch.optim.Optimizer, subject: str) -> bool:
 class Alone:
     """The steps of a world of one rank, in which the ballot is the verdict."""
 
-    def __init__(self, roster: Roster, skips: Skips, abstain: bool = False) -> None:
-        self._roster, self._skips, self._abstain = roster, skips, abstain
+    def __init__(self, parameters: Parameters, skips: Skips, abstain: bool = False) -> None:
+        self._parameters, self._skips, self._abstain = parameters, skips, abstain
         self._buckets: list[Bucket] = []
         self._made_for: tuple[list[Entry], int] = ([], 0)
 
     def step(self, optimizer: SignOptimizerBase) -> None:
         groups = optimizer.param_groups
-        self._roster.refresh(groups)
-        used = self._roster.with_gradients()
-        if self._made_for != (self._roster.entries, used):
-            self._made_for = self._roster.entries, used
+        self._parameters.refresh(groups)
+        used = self._parameters.with_gradients()
+        if self._made_for != (self._parameters.entries, used):
+            self._made_for = self._parameters.entries, used
             kinds: dict[object, list[Entry]] = {}
-            for entry in select(self._roster.entries, used):
+            for entry in select(self._parameters.entries, used):
                 kinds.setdefault((entry.device, entry.dtype), []).append(entry)
             self._buckets = [Bucket(kind, optimizer, self._abstain) for kind in kinds.values()]
         for as_zeros in (False, True):
@@ -106,9 +106,8 @@ class SignOptimizerBase(UpdateRule, torch.optim.Optimizer):
             self._stand_in()
             return loss
         if self._alone is None:
-            self._alone = Alone(Roster(), Skips())
-            ranks = len(_session.active.hosts) if _session.active else _mpi.launched_size()
-            if ranks > 1:
+            self._alone = Alone(Parameters(), Skips())
+            if (ranks := _log.job().size) > 1:
                 _log.warn(
                     f"this job has {ranks} ranks, but a {type(self).__name__} steps on one rank's "
                     "gradients alone; wrap it in hs.DistributedOptimizer"

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 
 from horosign import _kernels, _torch
-from horosign._collectives.options import zero_votes_negative
-from horosign._kernels import Rule
-from horosign.optim._roster import Entry, Groups, select
+from horosign._kernels import Rule, zero_votes_negative
+from horosign.optim._parameters import Entry, Groups, select
 
 State = dict[str, Any]
 

@@ -11,7 +11,7 @@ import torch
 
 import horosign as hs
 import reference as ref
-from horosign import _session
+from horosign._job import session as _session
 from scheduling import (
     assert_equal,
     assert_replicas_equal,

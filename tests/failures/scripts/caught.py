@@ -11,7 +11,7 @@ import torch
 from stage import RANK, await_note, error_of, note
 
 import horosign as hs
-from horosign import _lifecycle
+from horosign._job import lifecycle as _lifecycle
 
 ONE = torch.ones(1)
 

@@ -4,7 +4,7 @@ import torch
 from stage import RANK, error_of, note, strike
 
 import horosign as hs
-from horosign import _lifecycle
+from horosign._job import lifecycle as _lifecycle
 
 SAMPLES, BATCH = 101, 2
 

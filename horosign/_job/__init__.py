@@ -1,0 +1,1 @@
+"""The job: starting and ending, its engine, settings, process sets, statistics and timeline."""

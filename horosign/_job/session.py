@@ -1,0 +1,313 @@
+"""One life of the engine, from `init()` to `shutdown()`, and the operations in flight on it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from horosign import _core, _kernels
+from horosign._errors import HorosignError, MismatchError, NonFiniteError, RankLostError, UsageError
+from horosign._job import mpi as _mpi
+from horosign._job.settings import Settings
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+MAX_IN_FLIGHT = 100_000
+MAX_NAME_CHARACTERS = 4096
+CPU = torch.device("cpu")
+
+# These and Kind have the numbers of csrc/engine/messages.h.
+_ERRORS = (HorosignError, HorosignError, MismatchError, NonFiniteError, RankLostError)
+
+
+class Kind(enum.IntEnum):
+    ALLREDUCE = 0
+    ALLGATHER = 1
+    BROADCAST = 2
+    ALLTOALL = 3
+    REDUCESCATTER = 4
+    BARRIER = 5
+    JOIN = 6
+    CAST = 7
+    BALLOT = 8
+    VERDICT = 9
+    FLUSH = 10
+
+
+class Members(NamedTuple):
+    """The ranks of a process set, as one of them sees it."""
+
+    ranks: tuple[int, ...]
+    position: int
+    bitmap: bytes
+
+    @classmethod
+    def of(cls, ranks: Sequence[int], rank: int) -> Members:
+        bitmap = sum(1 << member for member in ranks).to_bytes(max(ranks) // 8 + 1, "little")
+        return cls(tuple(ranks), ranks.index(rank), bitmap)
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+
+class Own(NamedTuple):
+    """The name of one of horosign's own operations, which no user's name can equal."""
+
+    label: str
+    counted: bool = False  # Matched by how often it has been used, as unnamed operations are.
+
+
+Name = str | Own | None
+TensorSpec = tuple[int, Sequence[int], int, int]  # Dtype, shape, input and output address.
+
+
+def _checked(name: object) -> str:
+    if not isinstance(name, str) or len(name) > MAX_NAME_CHARACTERS:
+        raise ValueError(f"a name must be a string of up to {MAX_NAME_CHARACTERS} characters")
+    name.encode()  # Refuses a lone surrogate, with a ValueError.
+    return name
+
+
+def scoped(call: str, name: str | None) -> Own:
+    """The user's `name` for a `call` that is built on other collectives, apart from theirs."""
+    return Own(call, counted=True) if name is None else Own(f"{call} {_checked(name)!r}")
+
+
+class Copying(NamedTuple):
+    """A result that copies, which are queued on GPUs, have yet to fill."""
+
+    result: Any
+    events: Sequence[torch.cuda.Event]
+
+
+def once_copied(result: object, *devices: torch.device) -> Any:
+    """For a `finish` that has queued copies on `devices`, and must not wait for what is ahead."""
+    events = [torch.cuda.current_stream(gpu).record_event() for gpu in set(devices) - {CPU}]
+    return Copying(result, events) if events else result
+
+
+class Pending:
+    """An operation in flight. It holds the memory that the engine uses."""
+
+    __slots__ = (
+        "copies",
+        "ended",
+        "error",
+        "finish",
+        "held",
+        "key",
+        "operation",
+        "result",
+        "session",
+    )
+
+    def __init__(self, session: Session, operation: _core.Operation, key: object) -> None:
+        self.session = session
+        self.operation: _core.Operation | None = operation
+        self.key = key
+        self.held: object = None
+        self.finish: Callable[[_core.Operation], Any] | None = None
+        self.ended = False
+        self.result: Any = None
+        self.error: Exception | None = None
+        self.copies: Sequence[torch.cuda.Event] = ()
+
+    def poll(self) -> bool:
+        self.session.collect()
+        return self.ended and all(event.query() for event in self.copies)
+
+    def wait(self, *, for_any_stream: bool = True) -> Any:
+        """The result. One that only the current stream will use need not wait for its copies."""
+        if (operation := self.operation) is not None:
+            self.session.engine.wait(operation)
+        self.session.collect()
+        if self.error is not None:
+            raise self.error
+        for event in self.copies:
+            event.synchronize() if for_any_stream else event.wait()
+        return self.result
+
+
+class Session:
+    def __init__(self, comm: Intracomm, hosts: list[str], settings: Settings) -> None:
+        self.comm = comm
+        self.hosts = hosts
+        self.settings = settings
+        self.rank = comm.rank
+        self.everyone = Members.of(range(len(hosts)), self.rank)
+        self.engine = _core.Engine(
+            {"rank": self.rank, "hosts": hosts, **dataclasses.asdict(settings)},
+            _mpi.handles(comm),
+            _kernels.kernels(CPU),
+        )
+        # Replaced by a finished join(), after which ranks no longer share one history.
+        self.epoch = object()
+        self.tracing = False
+        self.totals: Counter[str] = Counter()  # The part of comm_stats() that Python counts.
+        self.discards: Counter[int] = Counter()  # Of asynchronous ballots, by rank.
+        self.seconds = {"pack": 0.0, "apply": 0.0}
+
+        self._lock = threading.RLock()  # Guards the rest.
+        self._gpu: torch.device | None = None
+        self._in_flight: dict[int, Pending] = {}
+        self._names: set[object] = set()
+        self._counts: dict[object, int] = {}
+        self._wreckage: list[object] = []
+        self._being_copied: list[tuple[Sequence[torch.cuda.Event], object]] = []
+        self._dead: list[int] | None = None
+
+    def device_for(self, device: torch.device) -> torch.device:
+        """Where the engine works on a tensor of `device`: the CPU, or the first GPU that it saw."""
+        if device == CPU:
+            return device
+        _kernels.kernels(device)  # Refuses a device that cannot be served.
+        with self._lock:
+            self._gpu = self._gpu or device
+            return self._gpu
+
+    def submit(
+        self,
+        kind: Kind,
+        members: Members,
+        name: Name,
+        tensors: Sequence[TensorSpec] = (),
+        *,
+        device: torch.device = CPU,
+        held: object = None,
+        setup: Callable[[_core.Operation], None] | None = None,
+        finish: Callable[[_core.Operation], Any] | None = None,
+        wake: bool = True,
+    ) -> Pending:
+        """Start an operation. `finish` makes its result, in whichever call first sees it done.
+
+        A caller that will wait at once need not `wake` the engine's thread.
+        """
+        if name is None:
+            label, counted, count = "", True, 0
+        elif isinstance(name, Own):
+            label, counted, count = name.label, name.counted, 0
+        else:
+            label, counted, count = _checked(name), False, -1
+        key = (kind, members.bitmap, label, count)
+        with self._lock:
+            if counted:
+                count = self._counts.get(key, 0)
+            elif key in self._names and kind is not Kind.VERDICT:  # Those queue up.
+                taken = label if isinstance(name, Own) else f"{kind.name.lower()} {label!r}"
+                raise ValueError(
+                    f"rank {self.rank} already has {taken} in flight; "
+                    "synchronize() that one first, or give this one another name"
+                )
+            if len(self._in_flight) >= MAX_IN_FLIGHT:
+                raise ValueError(
+                    f"rank {self.rank} has {MAX_IN_FLIGHT} operations in flight, which is the "
+                    "limit; synchronize() some before starting more"
+                )
+            operation = _core.Operation(kind, members.bitmap, label, count, tensors)
+            if setup is not None:
+                setup(operation)
+            if device is not CPU and device.type == "cuda":
+                operation.set_gpu(_kernels.gpu(device.index), _kernels.stream(device))
+            pending = Pending(self, operation, None if counted else key)
+            pending.held, pending.finish = held, finish
+            self._in_flight[self.engine.submit(operation, wake)] = pending
+            if counted:
+                self._counts[key] = count + 1
+            else:
+                self._names.add(key)
+        return pending
+
+    def collect(self) -> None:
+        """Finish the operations that the engine is done with, and free their names."""
+        with self._lock:
+            if self._being_copied:
+                self._being_copied = [
+                    kept for kept in self._being_copied if not all(e.query() for e in kept[0])
+                ]
+            for number in self.engine.take_done():
+                pending = self._in_flight.pop(number)
+                self._names.discard(pending.key)
+                operation = pending.operation
+                assert operation is not None
+                if failure := operation.failure():
+                    pending.error = self._error(failure, operation.error())
+                    if self.engine.fault():
+                        # A transfer that was given up may still write to this memory.
+                        self._wreckage.append(pending.held)
+                elif pending.finish is not None:
+                    try:
+                        pending.result = pending.finish(operation)
+                    except Exception as error:  # It belongs to whoever waits for this operation.
+                        pending.error = error
+                if isinstance(pending.result, Copying):
+                    pending.result, pending.copies = pending.result
+                    # Dropped, the operation would give its buffers back to the engine's pool.
+                    self._being_copied.append((pending.copies, (operation, pending.held)))
+                pending.operation = pending.held = pending.finish = None
+                pending.ended = True
+
+    def fault(self) -> HorosignError | None:
+        """The error that has ended the engine, if any."""
+        fault = self.engine.fault()
+        return fault and self._error(*fault)
+
+    def _error(self, failure: int, text: str) -> HorosignError:
+        if _ERRORS[failure] is RankLostError and (dead := self.dead_ranks()):
+            text = self.obituary(dead)
+        return _ERRORS[failure](text)
+
+    def dead_ranks(self) -> list[int]:
+        """The ranks whose death has ended the engine, where MPI can tell."""
+        with self._lock:
+            if self._dead is None and (fault := self.engine.fault()):
+                # The engine says this of a transfer that failed, and not of a silent rank.
+                self._dead = _mpi.dead_ranks(self.comm, True) if " is lost: " in fault[1] else []
+            return self._dead or []
+
+    def obituary(self, ranks: Sequence[int]) -> str:
+        return "; ".join(f"rank {r} on {self.hosts[r]} is lost: its process died" for r in ranks)
+
+    def end_join(self) -> None:
+        with self._lock:
+            self._counts.clear()
+            self.epoch = object()
+
+    def count_fp32_allreduce(self, members: Members, numel: int) -> None:
+        """Note what a ring allreduce of `numel` fp32 numbers would have sent from this rank."""
+        self.totals["fp32_allreduce_bytes"] += 8 * numel * (members.size - 1) // members.size
+
+    @contextlib.contextmanager
+    def timed(self, phase: str, name: str) -> Iterator[None]:
+        """Count the caller's own work as "pack" or "apply", and show it on the timeline."""
+        began = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - began
+        self.seconds[phase] += seconds
+        if self.tracing:
+            self.engine.record(name, phase, seconds)
+
+
+active: Session | None = None
+forked = False  # Whether this process is a child of one that had called init().
+inherited: Session | None = None  # The session of that parent, which still tells rank and size.
+
+
+def current() -> Session:
+    if active is not None:
+        return active
+    if forked:
+        raise UsageError(
+            "horosign was called in a forked child, such as a DataLoader worker; only the "
+            "process that called init() can communicate"
+        )
+    raise UsageError("horosign is not initialized; call hs.init() first, on every rank")

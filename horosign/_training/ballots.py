@@ -1,0 +1,116 @@
+"""One bucket's ballot on its way to a verdict, with its share of the tally's carry."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from horosign import _core, _kernels
+from horosign._collectives import options, requests
+from horosign._job.process_sets import resolve
+from horosign._job.reports import read_notes
+from horosign._job.session import Kind, Own
+from horosign._training.driver import Options, Parcel
+from horosign.optim._bucket import Bucket
+
+# By parameter index, the planes of the tally's carry as csrc/kernels/types.h lays them out.
+Carries = Mapping[int, torch.Tensor]
+
+
+class Ballots(Parcel):
+    def __init__(self, bucket: Bucket, given: Options, label: str, carries: Carries | None) -> None:
+        """`carries` is None for a rule without a carry. Parameters that it lacks start at 0."""
+        super().__init__(bucket.entries)
+        self.bucket, self._label, self._given = bucket, label, given
+        self._session, self._members = resolve(given.process_set)
+        voters, words, has_carry = self._members.size, bucket.words, carries is not None
+        self._device = self._session.device_for(bucket.device)
+        self._sharded = options.is_sharded(given.exchange, words, voters, given.abstain, has_carry)
+        planes = options.verdict_planes(voters, given.abstain, has_carry)
+        self._verdict = torch.zeros(planes, words, dtype=torch.int64, device=self._device)
+        # What the last cast read, if that was during backward.
+        self.fingerprint: tuple[list[object], list[torch.Tensor]] | None = None
+
+        # The words that this rank tallies.
+        each, extra = divmod(words, voters)
+        first, last = (
+            p * each + min(p, extra) for p in (self._members.position + i for i in (0, 1))
+        )
+        self._shard = slice(first, last) if self._sharded else slice(0, words)
+        self._carry: tuple[torch.Tensor, torch.Tensor] | None = None  # The present and the next.
+        if carries is not None:
+            self.set_carries(carries)
+
+    def _words_of(self, place: int) -> slice:
+        return slice(int(self.bucket.starts[place]), int(self.bucket.starts[place + 1]))
+
+    def set_carries(self, carries: Carries) -> None:
+        voters = self._members.size
+        zero = [-(voters // 2 >> plane & 1) for plane in range((voters - 1).bit_length())]
+        whole = torch.tensor(zero, dtype=torch.int64, device="cpu").view(-1, 1)
+        whole = whole.repeat(1, self.bucket.words)
+        for place, entry in enumerate(self.entries):
+            part, known = whole[:, self._words_of(place)], carries.get(entry.index)
+            if known is not None and known.shape == part.shape:
+                part.copy_(known)
+        own = whole[:, self._shard].contiguous().to(self._device, copy=True)
+        self._carry = own, own.clone()
+
+    def gather_carries(self) -> Carries:
+        """Every member calls it."""
+        if self._carry is None:
+            return {}
+        whole = self._carry[0].cpu()
+        if self._sharded:
+            name = Own(f"the carry of {self._label}")
+            whole = requests.allgather([whole.t()], name, self._given.process_set).wait()[0][0].t()
+        return {
+            entry.index: whole[:, self._words_of(place)].clone(
+                memory_format=torch.contiguous_format
+            )
+            for place, entry in enumerate(self.entries)
+        }
+
+    def send(self, *, quiet: bool, note: bytes = b"") -> None:
+        """Start the exchange. `note` travels with the ballot, and `arrive` returns everyone's."""
+        ballot, carry = self.bucket.ballot.to(self._device), self._carry
+
+        def setup(operation: _core.Operation) -> None:
+            operation.set_exchange(self._sharded, self._given.abstain)
+            operation.set_bits(
+                self.bucket.words,
+                _kernels.planes(ballot),
+                _kernels.planes(self._verdict),
+                carry and (carry[0].data_ptr(), carry[1].data_ptr()),
+            )
+            operation.set_note(note)
+            if quiet:
+                operation.set_quiet()
+
+        self.pending = self._session.submit(
+            Kind.CAST,
+            self._members,
+            Own(self._label),
+            device=self._device,
+            held=(ballot, self._verdict, carry),
+            setup=setup,
+            finish=read_notes,
+        )
+
+    @property
+    def verdict(self) -> torch.Tensor:
+        return self._verdict.to(self.bucket.device)
+
+    def commit_carry(self, used: int) -> None:
+        """Adopt the carry that the last tally left, for the `used` parameters."""
+        if self._carry is None:
+            return
+        old, new = self._carry
+        if self.mask & ~used:
+            for place, entry in enumerate(self.entries):
+                if not used >> entry.index & 1:
+                    words, first = self._words_of(place), self._shard.start
+                    own = slice(max(words.start - first, 0), max(words.stop - first, 0))
+                    new[:, own] = old[:, own]
+        self._carry = new, old

@@ -1,0 +1,1 @@
+"""When a rank casts, waits and commits."""

@@ -1,0 +1,281 @@
+"""`DistributedOptimizer`: its arguments, and the object that it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import types
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from horosign import _torch
+from horosign._collectives.compression import Compression, Compressor
+from horosign._collectives.options import (
+    OP_NAMES,
+    Average,
+    Exchange,
+    MajorityVote,
+    check_exchange,
+    resolve_op,
+)
+from horosign._job import session as _session
+from horosign._job.process_sets import ProcessSet, global_process_set, resolve
+from horosign._training import choice
+from horosign._training.asynchronous import AsyncVoting
+from horosign._training.driver import Driver, Options
+from horosign._training.plan import Grouping
+from horosign._training.schedules.choices import Round, Schedule
+from horosign._training.voting import Voting
+from horosign.optim._base import SignOptimizerBase
+from horosign.optim._nonfinite import Policy
+
+
+class _OwnStep:
+    """The wrapper's `step`, which must stay apart from the attributes that it shares.
+
+    A learning-rate scheduler replaces `step` on the object that it is given, before or after
+    wrapping. Each of the two keeps its own replacement.
+    """
+
+    def __get__(self, wrapper: Wrapper | None, owner: type[Wrapper]) -> Callable[..., Any]:
+        if wrapper is None:
+            return Wrapper._step
+        # Not wrapper._step: the wrapped optimizer may keep a count under that name.
+        return wrapper._replaced_step or types.MethodType(Wrapper._step, wrapper)
+
+    def __set__(self, wrapper: Wrapper, step: Callable[..., Any]) -> None:
+        wrapper._replaced_step = step
+
+
+class Wrapper(torch.optim.Optimizer):
+    """A second face of the wrapped optimizer: of a subclass of its class, with its __dict__."""
+
+    _driver: Driver[Any]
+    _replaced_step: Callable[..., Any] | None
+    # GradScaler must call step() even after an overflow, or the other ranks would wait in vain.
+    _step_supports_amp_scaling = True
+
+    step: Any = _OwnStep()
+
+    @_torch.never_compiled
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Agree with the other ranks on one step, and take it. Every member calls it."""
+        with _torch.Scaling.of(self) as scaling:
+            return self._driver.step(closure, scaling)
+
+    _step.hooked = True  # type: ignore[attr-defined]  # The wrapped step runs torch's step hooks.
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._driver.gradients_cleared()
+        self._driver.optimizer.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._driver.optimizer.add_param_group(param_group)
+        self._driver.refresh()
+
+    def synchronize(self) -> None:
+        """When averaging: wait for all members, and reduce whatever has not been reduced."""
+        self._driver.synchronize()
+
+    def flush(self) -> None:
+        """Apply all that a schedule has outstanding, which leaves the replicas bit-identical.
+
+        Every member calls it. Without a schedule it does nothing.
+        """
+        self._driver.flush()
+
+    def shared_weights(self) -> contextlib.AbstractContextManager[None]:
+        """Inside it the model holds no schedule's local step. One rank may use it alone."""
+        return self._driver.shared_weights()
+
+    def recent_rounds(self) -> list[Round]:
+        """Under `hs.Async`: the last 1,024 verdicts that this rank has applied, oldest first."""
+        if not isinstance(self._driver, AsyncVoting):
+            raise ValueError("only an optimizer with schedule=hs.Async() votes in rounds")
+        return list(self._driver.log)
+
+    def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
+        """When averaging: inside it, `step()` sends nothing. For use after `synchronize()`."""
+        return self._setting("skips_synchronize")
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Inside it, `backward()` only adds up gradients, and sends nothing."""
+        return self._setting("holds_back")
+
+    @contextlib.contextmanager
+    def _setting(self, flag: str) -> Iterator[None]:
+        before = getattr(self._driver, flag)
+        setattr(self._driver, flag, True)
+        try:
+            yield
+        finally:
+            setattr(self._driver, flag, before)
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        """Send gradients only from the `passes`-th backward of a step on."""
+        self._driver.passes_per_step = _checked_passes(passes)
+        self._driver.restart()
+
+    @property
+    def backward_passes_per_step(self) -> int:
+        return self._driver.passes_per_step
+
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self.set_backward_passes_per_step(passes)
+
+    @property
+    def op(self) -> int:
+        return self._driver.options.op
+
+    @property
+    def process_set(self) -> ProcessSet:
+        return self._driver.options.process_set
+
+    @property
+    def _parameter_names(self) -> dict[torch.Tensor, str]:
+        self._driver.refresh()
+        return {entry.parameter: entry.name for entry in self._driver.parameters.entries}
+
+    def agreement(self) -> list[float]:
+        """Each member's share of bits that agreed with the verdict, over the last 50 steps.
+
+        Ties and abstentions do not count. One rank may ask alone. Before the first step the shares
+        are NaN. Raises `ValueError` if this optimizer does not vote.
+        """
+        driver = self._driver
+        if not isinstance(driver, Voting):
+            raise ValueError(f"with op={OP_NAMES[self.op]} there is no vote to agree with")
+        if driver.agreement is None:
+            return [math.nan] * resolve(self.process_set)[1].size
+        return driver.agreement.shares()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy or a pickle is of the wrapped optimizer: the wrapping is tied to this job."""
+        optimizer = self._driver.optimizer
+        return object.__new__, (type(optimizer),), optimizer.__getstate__()
+
+
+@functools.cache
+def _wrapper_class(wrapped: type[torch.optim.Optimizer]) -> type[Wrapper]:
+    return type(wrapped.__name__, (Wrapper, wrapped), {"__slots__": ("_driver", "_replaced_step")})
+
+
+def _checked_passes(passes: int) -> int:
+    if not hasattr(passes, "__index__") or passes < 1:
+        raise ValueError(f"backward_passes_per_step is {passes!r}; pass an integer from 1 up")
+    return int(passes)
+
+
+def _names(
+    optimizer: torch.optim.Optimizer, named_parameters: Iterable[tuple[str, torch.Tensor]] | None
+) -> dict[torch.Tensor, str]:
+    if named_parameters is None:
+        return {}
+    names: dict[torch.Tensor, str] = {}
+    seen = set()
+    for item in named_parameters:
+        if not isinstance(item, tuple) or len(item) != 2:
+            raise ValueError(
+                "named_parameters must hold (name, parameter) tuples, as model.named_parameters() "
+                f"does, not a {type(item).__name__}"
+            )
+        if item[0] in seen:
+            raise ValueError(f"named_parameters repeats the name {item[0]!r}; make each unique")
+        seen.add(item[0])
+        names.setdefault(item[1], str(item[0]))
+    for number, group in enumerate(optimizer.param_groups):
+        for place, parameter in enumerate(group["params"]):
+            if parameter not in names:
+                raise ValueError(
+                    f"named_parameters misses parameter {place} of the optimizer's group {number}, "
+                    f"of shape {list(parameter.shape)}; name all of them, or pass None"
+                )
+    return names
+
+
+def _grouping(groups: Grouping, num_groups: int) -> Grouping:
+    if num_groups:
+        warnings.warn("num_groups is deprecated; pass groups", DeprecationWarning, stacklevel=3)
+        groups = num_groups if groups is None else groups
+    if groups is None or (type(groups) is int and groups > 0):
+        return groups
+    if not isinstance(groups, list | tuple) or not all(
+        isinstance(group, list | tuple) and all(isinstance(item, torch.Tensor) for item in group)
+        for group in groups
+    ):
+        raise ValueError("groups must be a positive integer, or a list of lists of parameters")
+    listed = [id(parameter) for group in groups for parameter in group]
+    if len(set(listed)) < len(listed):
+        raise ValueError("groups holds a parameter twice; list each in one group at most")
+    return groups
+
+
+def DistributedOptimizer(
+    optimizer: torch.optim.Optimizer,
+    named_parameters: Iterable[tuple[str, torch.Tensor]] | None = None,
+    compression: Compressor = Compression.none,
+    backward_passes_per_step: int = 1,
+    op: int | None = None,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Grouping = None,
+    sparse_as_dense: bool = False,
+    process_set: ProcessSet = global_process_set,
+    *,
+    exchange: Exchange = "auto",
+    abstain: bool = False,
+    overlap: bool = True,
+    on_nonfinite: Policy = "skip",
+    schedule: Schedule | None = None,
+) -> Wrapper:
+    """Make `optimizer` take the same step on every rank.
+
+    >>> optimizer = hs.optim.SignAdamW(model.parameters(), lr=2e-3)
+    >>> optimizer = hs.DistributedOptimizer(optimizer, model.named_parameters())
+
+    By default an `hs.optim` optimizer votes on its update, at one bit a parameter, and any other
+    averages its gradients. `op=hs.MajorityVote` gives any other the verdict on its gradients'
+    signs; `op=hs.Average` or `hs.Sum` makes any optimizer reduce whole gradients. With
+    `schedule=hs.Delayed()` or `hs.Async()`, a step does not wait for its own verdict.
+
+    The result is an instance of the optimizer's class and shares its state. All ranks must wrap
+    their optimizers in the same order, with the same parameters and options, and step together;
+    where they differ, `step()` raises `MismatchError`. docs/api.md describes every argument.
+    """
+    _session.current()
+    if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, Wrapper):
+        raise ValueError("pass a torch.optim.Optimizer that has not been wrapped yet")
+    if not isinstance(process_set, ProcessSet) or process_set.process_set_id is None:
+        resolve(process_set)
+    op = MajorityVote if op is None and isinstance(optimizer, SignOptimizerBase) else resolve_op(op)
+    if not 0 < gradient_predivide_factor < math.inf:
+        raise ValueError(
+            f"gradient_predivide_factor is {gradient_predivide_factor}; pass one above 0"
+        )
+    if gradient_predivide_factor != 1 and op not in (Average, MajorityVote):
+        raise ValueError(f"gradient_predivide_factor needs op=Average, not {OP_NAMES[op]}")
+    check_exchange(exchange)
+    passes = _checked_passes(backward_passes_per_step)
+    options = Options(
+        op=op,
+        process_set=process_set,
+        compression=compression,
+        predivide=float(gradient_predivide_factor),
+        grouping=_grouping(groups, num_groups),
+        sparse_as_dense=bool(sparse_as_dense),
+        exchange=exchange,
+        abstain=bool(abstain),
+        overlap=bool(overlap),
+        on_nonfinite=on_nonfinite,
+    )
+    driver = choice.driver(optimizer, _names(optimizer, named_parameters), options, schedule)
+    driver.passes_per_step = passes
+    wrapper = object.__new__(_wrapper_class(type(optimizer)))  # type: ignore[arg-type]
+    wrapper.__dict__ = vars(optimizer)
+    wrapper._driver, wrapper._replaced_step = driver, None
+    return wrapper
