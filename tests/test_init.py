@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from horosign import _mpi
+from horosign import _log
 from jobs import ROOT, run, run_script
 
 CHECKS = [
@@ -130,7 +130,7 @@ def test_a_plain_process_says_why_it_cannot_start_and_else_is_a_world_of_one():
 )
 def test_rank_and_size_are_the_innermost_launchers(monkeypatch, environment, rank, size):
     monkeypatch.setattr(os, "environ", environment)
-    assert (_mpi.launched_rank(), _mpi.launched_size()) == (rank, size)
+    assert (_log.job().rank, _log.job().size) == (rank, size)
 
 
 @pytest.mark.parametrize(
