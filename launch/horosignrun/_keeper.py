@@ -201,6 +201,15 @@ def _prepare_rank() -> None:
     _system.signal_when_parent_dies(signal.SIGKILL)
 
 
+def _name_subnets() -> None:
+    """Open MPI takes a subnet for an interface, but NCCL needs the name that it has here."""
+    listing = os.environ.get("NCCL_SOCKET_IFNAME", "")
+    if listing.startswith("=") and "/" in listing:
+        # A subnet that this host is not in stays, so that NCCL fails rather than choose freely.
+        found = (_system.interfaces_in(entry) or [entry] for entry in listing[1:].split(","))
+        os.environ["NCCL_SOCKET_IFNAME"] = "=" + ",".join(n for names in found for n in names)
+
+
 def _end_as(code: int) -> None:
     if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # only the rank's core is of use
@@ -217,6 +226,7 @@ def main() -> None:
     if not os.environ.get("OMP_NUM_THREADS"):
         local_size = int(os.environ[settings["local_size_variable"]])
         os.environ["OMP_NUM_THREADS"] = str(_system.threads_per_rank(local_size))
+    _name_subnets()
     _system.signal_when_parent_dies(signal.SIGKILL)
     _system.adopt_orphans()
     lifeline, _held = os.pipe()

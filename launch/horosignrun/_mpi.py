@@ -22,6 +22,17 @@ _LOST_HOST = re.compile(
     re.MULTILINE,
 )
 
+# Of Open MPI's layers only TCP knows interfaces. UCX, libfabric and the collectives built on them
+# pick RDMA devices by names of their own, which differ from host to host, so they are ruled out.
+# As variables these yield to --mpi-args, whereas mpirun refuses a parameter that is given twice.
+_TCP_AND_SHARED_MEMORY = {
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader,tcp",  # version 5 takes vader for sm
+    "OMPI_MCA_osc": "^ucx",
+    "OMPI_MCA_coll_hcoll_enable": "0",
+    "OMPI_MCA_coll_ucc_enable": "0",
+}
+
 
 @dataclass(frozen=True)
 class Mpirun:
@@ -79,10 +90,12 @@ class Mpirun:
                 words += ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self"]
             if interfaces:
                 words += ["--mca", "btl_tcp_if_include", names]
-                if self._has_prrte:
-                    words += ["--prtemca", "prte_if_include", names]
-                else:
+                variables |= _TCP_AND_SHARED_MEMORY
+                if not self._has_prrte:
                     words += ["--mca", "oob_tcp_if_include", names]
+                elif not all(name == "lo" or name.startswith("127.") for name in interfaces):
+                    # PRRTE would fail on loopback alone, and one host has no daemon to talk to.
+                    words += ["--prtemca", "prte_if_include", names]
             return words, variables
         if tcp:
             variables |= {"FI_PROVIDER": "tcp", "UCX_TLS": "tcp,self", "MPIR_CVAR_NOLOCAL": "1"}
@@ -90,6 +103,12 @@ class Mpirun:
             words += ["-iface", interfaces[0]]
             variables |= {"FI_TCP_IFACE": interfaces[0], "UCX_NET_DEVICES": names}
         return words, variables
+
+    def without_scheduler(self) -> dict[str, str]:
+        """The variables for a job on this host alone, which Hydra too would start through srun."""
+        return (
+            {} if self.is_open_mpi else {"HYDRA_LAUNCHER": "fork", "I_MPI_HYDRA_BOOTSTRAP": "fork"}
+        )
 
     def agent(self, script: str) -> dict[str, str]:
         """The variables that make mpirun reach every host itself, by running `script`."""

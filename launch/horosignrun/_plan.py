@@ -66,12 +66,23 @@ def _min_ranks(options: argparse.Namespace, mpirun: _mpi.Mpirun) -> int | None:
     return least or None
 
 
+def _ssh_port(flag: int | None, named: dict[str, int], remote: list[str]) -> int | None:
+    ports = {named.get(host, flag) for host in remote} or {flag}
+    if len(ports) > 1:
+        raise Refusal(
+            "the hosts must share one ssh port; give all the same port=, or leave it out and set "
+            "each host's Port in ~/.ssh/config"
+        )
+    return ports.pop()
+
+
 def make(options: argparse.Namespace) -> Plan:
     if options.num_proc is None:
         raise Refusal("say how many ranks to start, as in: horosignrun -np 4 python train.py")
     if not options.command or not options.command[0]:
         raise Refusal("give a command to run, as in: horosignrun -np 4 python train.py")
-    hosts = _hosts.place(options.num_proc, options.hosts, options.hostfile)
+    placement = _hosts.place(options.num_proc, options.hosts, options.hostfile)
+    hosts = placement.ranks
     mpirun = _mpi.find()
     min_ranks = _min_ranks(options, mpirun)
     seconds = options.start_timeout
@@ -80,19 +91,28 @@ def make(options: argparse.Namespace) -> Plan:
         raise Refusal("the start timeout must be more than 0 seconds")
     seconds = min(seconds or 30, 1e6)  # poll() counts milliseconds in 32 bits
     remote = [host for host in hosts if not _ssh.is_local(host)]
+    port = _ssh_port(options.ssh_port, placement.ports, remote)
+    scheduled = any(name in os.environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))
 
-    network, settings = mpirun.network(options.interfaces, options.tcp)
-    settings |= _flags.settings(options)
+    settings = _flags.settings(options)
     if options.interfaces:
-        settings["NCCL_SOCKET_IFNAME"] = ",".join(options.interfaces)
+        # One "=" makes the whole list exact; without it eth1 also matches eth10.
+        settings["NCCL_SOCKET_IFNAME"] = "=" + ",".join(options.interfaces)
     if options.tcp:
         settings["NCCL_IB_DISABLE"] = "1"
+    network, variables = mpirun.network(options.interfaces, options.tcp)
+    settings |= variables
     environment = dict(os.environ)
     if any(name in environment for name in ("PMIX_RANK", "PMI_RANK")):
         environment = {n: value for n, value in environment.items() if not _OUTER_JOB.fullmatch(n)}
     command, overflow = _wire.encode_command(options.command)
     environment |= {**settings, **overflow, _wire.SETTINGS: "", RESTART_COUNT: "0"}
     environment.setdefault("PYTHONUNBUFFERED", "1")
+    if scheduled and not remote:
+        environment |= mpirun.without_scheduler()
+    elif "SLURM_STEP_ID" in environment:
+        # The step that this runs in holds the job's CPUs, for which mpirun's srun would wait.
+        environment.setdefault("SLURM_OVERLAP", "1")
     # In an environment that was not activated, `python` should still be the one with horosign.
     path = environment.get("PATH", os.defpath)
     if (beside := os.path.dirname(sys.executable)) not in path.split(os.pathsep):
@@ -117,17 +137,14 @@ def make(options: argparse.Namespace) -> Plan:
     arguments += [*options.mpi_args, sys.executable, "-I", "-S", KEEPER, command]
 
     # In a scheduler's allocation mpirun starts ranks through the scheduler, often the only way.
-    scheduled = any(name in os.environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))
-    wants_ssh = (
-        options.ssh_port or options.ssh_identity_file or "HOROSIGN_SSH_COMMAND" in os.environ
-    )
+    wants_ssh = port or options.ssh_identity_file or "HOROSIGN_SSH_COMMAND" in os.environ
     return Plan(
         mpirun=mpirun,
         arguments=arguments,
         environment=environment,
         settings=settings,
         hosts=[host for host, count in hosts.items() for _ in range(count)],
-        ssh=_ssh.command(options.ssh_port, options.ssh_identity_file, seconds),
+        ssh=_ssh.command(port, options.ssh_identity_file, seconds),
         ssh_hosts=remote if wants_ssh or not scheduled else [],
         start_seconds=seconds,
         min_ranks=min_ranks,

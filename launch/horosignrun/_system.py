@@ -1,14 +1,20 @@
-"""What the launcher and the keepers need from Linux: process trees and counts of cores."""
+"""What the launcher and the keepers need from Linux: process trees, cores and interfaces."""
 
 import contextlib
 import ctypes
+import fcntl
+import ipaddress
 import os
 import signal
+import socket
+import struct
 import time
 
 _prctl = ctypes.CDLL(None).prctl
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_SIOCGIFCONF = 0x8912
+_IFREQ = struct.Struct("16s4x4s16x")  # a name and its IPv4 address
 
 
 def signal_when_parent_dies(number: int) -> None:
@@ -65,3 +71,20 @@ def threads_per_rank(local_size: int) -> int:
     if quota[0].isdigit():  # a container that sees more cores than it is given time on
         cores = min(cores, int(quota[0]) // int(quota[1]))
     return max(1, min(cores // local_size, _physical_cores(0)))
+
+
+def interfaces_in(subnet: str) -> list[str]:
+    """This host's interfaces with an address in an IPv4 subnet; none if `subnet` is not one."""
+    try:
+        network = ipaddress.IPv4Network(subnet, strict=False)
+    except ValueError:
+        return []
+    table = ctypes.create_string_buffer(4096 * _IFREQ.size)
+    with socket.socket() as handle:
+        request = struct.pack("iP", len(table), ctypes.addressof(table))
+        used = struct.unpack("iP", fcntl.ioctl(handle, _SIOCGIFCONF, request))[0]
+    return [
+        os.fsdecode(name.partition(b"\0")[0])
+        for name, address in _IFREQ.iter_unpack(table.raw[:used])
+        if ipaddress.IPv4Address(address) in network
+    ]

@@ -7,7 +7,7 @@ from importlib.metadata import version
 import pytest
 
 import jobs
-from horosignrun import cli
+from horosignrun import _flags, _plan, cli
 from horosignrun.variables import ignored_variables
 
 SAMPLE = jobs.ROOT / "launch/hostfile"
@@ -71,7 +71,7 @@ def fake_mpirun(tmp_path, monkeypatch):
         ("--reset-limit 0", "HOROSIGN_RESET_LIMIT=0"),
         ("--min-num-proc 1", "HOROSIGN_MIN_NP=1"),
         ("--mpi --tcp", "NCCL_IB_DISABLE=1"),
-        ("--network-interface a --network-interfaces b,c", "NCCL_SOCKET_IFNAME=a,b,c"),
+        ("--network-interface a --network-interfaces b,c", "NCCL_SOCKET_IFNAME==a,b,c"),
     ],
 )
 def test_a_flag_becomes_its_variable(dry_run, flags, setting):
@@ -192,6 +192,91 @@ def test_a_hostfile_reads_the_same_however_it_is_saved(dry_run, tmp_path, save):
 def test_a_bad_hostfile_is_refused_with_the_place(refusal, tmp_path, content, cause):
     (tmp_path / "hosts").write_bytes(content)
     assert cause in refusal("--dry-run", "-np", 1, "--hostfile", tmp_path / "hosts", "true")
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        "a:2,b,",
+        ",a:2,,b",
+        "a\na\nb",
+        "a a b",
+        "a:2\r,b\r,",
+        "a : 2, b",
+        "a slots=2 b",
+        "\ufeff# ours, for now\na slots=2 # big\n\nb",
+    ],
+)
+def test_a_list_reads_the_same_however_a_shell_made_it(dry_run, listing):
+    assert after(dry_run("-np", 3, "-H", listing), "-H") == "a:2,b:1"
+
+
+@pytest.mark.parametrize(
+    ("content", "placed"),
+    [
+        ("a max_slots=2\nb", "a:2,b:1"),
+        ("a max-slots=8 slots=2\nb", "a:2,b:1"),
+        ("a\na max_slots=8\nb", "a:2,b:1"),
+        ("a cpu=2 cpu_max=4\nb count=1", "a:2,b:1"),
+        ("a slots-max=2\nb max_count=1", "a:2,b:1"),
+        ("// ours\na:2 /* not c,\nnor d */\nb # /* nor e", "a:2,b:1"),
+        ("a:2,b,\n", "a:2,b:1"),
+        ("c:4\na:2\n^c\nb\nc", "a:2,b:1"),
+        ("a user-name=me slots=2\nyou@10.0.0.2", "me@a:2,you@10.0.0.2:1"),
+    ],
+)
+def test_a_hostfile_reads_as_open_mpi_reads_it(dry_run, tmp_path, content, placed):
+    (tmp_path / "hosts").write_text(content)
+    assert after(dry_run("-np", 3, "--hostfile", tmp_path / "hosts"), "-H") == placed
+
+
+@pytest.mark.parametrize(
+    ("listing", "cause"),
+    [
+        (" ,\n", "names no host"),
+        ("a -oBatchMode=no", "cannot read"),
+        ("a username=-v", "cannot read"),
+        ("me@-v", "cannot read"),
+        ("a 4", "cannot read"),
+        ("4 a", "cannot read"),
+        ("a slots", "cannot read"),
+        ("a,slots=4", "entry 2"),
+        ("a # big,b", "cannot read"),
+        ("a\n/* b", "cannot read"),
+        ("a gpus=4", "'gpus'"),
+        ("a:2 slots=4", "slots twice"),
+        ("me@a username=you", "username twice"),
+        ("a slots=4 max_slots=2", "more than its max_slots"),
+        ("fe80::1", "IPv6"),
+        ("[2001:db8::1]:4", "IPv6"),
+        ("n[1-2,5]", "scontrol show hostnames"),
+        ("a:*", "number of slots"),
+        ("+n0", "relative"),
+        ("rank 0=a slot=1", "rankfile"),
+        ("a port=22,b port=23", "one ssh port"),
+        ("a port=23,b", "one ssh port"),
+        ("a port=99999", "65535"),
+    ],
+)
+def test_hosts_that_cannot_be_honoured_are_refused_with_the_cause(refusal, listing, cause):
+    assert cause in refusal("--dry-run", "-np", 2, "-H", listing, "true")
+
+
+def test_the_port_that_the_hosts_name_reaches_ssh():
+    plan = _plan.make(_flags.parse(["-np", "2", "-H", "a port=23,b port=23", "true"]))
+    assert (after(plan.ssh, "-p"), plan.ssh_hosts) == ("23", ["a", "b"])
+
+
+def test_mpich_asks_slurm_only_for_other_hosts_and_shares_the_shells_cpus(fake_mpirun, monkeypatch):
+    fake_mpirun("HYDRA build details: Version: 4.2")
+    monkeypatch.setenv("SLURM_JOB_ID", "8")
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    here, there = (
+        _plan.make(_flags.parse(["--dry-run", "-np", "1", "-H", host, "true"])).environment
+        for host in ("localhost", "a")
+    )
+    assert here["HYDRA_LAUNCHER"] == "fork"
+    assert "HYDRA_LAUNCHER" not in there and there["SLURM_OVERLAP"] == "1"
 
 
 def test_a_dry_run_contacts_no_host_and_shows_no_value(dry_run, tmp_path, monkeypatch):

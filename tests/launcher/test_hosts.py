@@ -115,6 +115,47 @@ def test_a_hosts_counter_sees_what_its_rank_sends():
         assert hosts[0].tx_bytes() < 400_000 and 8_000_000 < hosts[1].tx_bytes() < 8_800_000
 
 
+@pytest.mark.parametrize(
+    ("site", "interfaces"),
+    [
+        ("pml=ucx pml_ucx_tls=any pml_ucx_devices=any", "side0"),
+        ("pml=cm mtl=ofi mtl_ofi_provider_include=tcp", "10.78.0.0/24"),
+    ],
+)
+def test_traffic_keeps_to_the_interface_whatever_layer_the_site_prefers(site, interfaces):
+    if reason := namespaces.unavailable():
+        pytest.skip(reason)
+    source = """import os
+from mpi4py import MPI
+MPI.COMM_WORLD.Bcast(bytearray(8_000_000), root=1)
+print(os.environ["NCCL_SOCKET_IFNAME"])"""
+    with namespaces.cluster(2) as hosts:
+        hosts[0].shell(f"ip link add side0 type veth peer side0 netns {hosts[1]._holder}")
+        for number, host in enumerate(hosts, 1):
+            host.shell(f"ip address add 10.78.0.{number}/24 dev side0; ip link set side0 up")
+        flags = ["--network-interface", interfaces]
+        command = hosts.horosignrun([sys.executable, "-c", source], flags=flags)
+        at = command.index("OMPI_MCA_pml=ob1")
+        command[at : at + 1] = [f"OMPI_MCA_{setting}" for setting in site.split()]
+        done = jobs.run(command, env={"FI_TCP_IFACE": namespaces.INTERFACE}, timeout=60)
+        assert done.returncode == 0, done.stderr
+        assert hosts[1].tx_bytes() < 400_000
+    assert sorted(done.stdout.splitlines()) == ["[0] =side0", "[1] =side0"]
+
+
+def test_ranks_of_one_host_share_memory_whatever_the_interface():
+    if reason := namespaces.unavailable():
+        pytest.skip(reason)
+    source = "from mpi4py import MPI; MPI.COMM_WORLD.Bcast(bytearray(8_000_000))"
+    # A user's own choice of a layer must not collide with the launcher's.
+    flags = ["--network-interface", "lo", "--mpi-args=--mca pml ob1"]
+    with namespaces.cluster(1) as hosts:
+        command = hosts.horosignrun([sys.executable, "-c", source], slots=2, flags=flags)
+        done = jobs.run(command, timeout=60)
+        assert done.returncode == 0, done.stderr
+        assert int(hosts[0].shell("cat /sys/class/net/lo/statistics/tx_bytes")) < 400_000
+
+
 def test_the_language_model_trains_across_hosts(hosts):
     example = [jobs.ROOT / "examples/language_model.py", "--steps", 40, "--batch-size", 4]
     done = jobs.run(hosts.horosignrun(["python", *example]))
