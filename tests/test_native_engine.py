@@ -28,6 +28,11 @@ LOGS = {
         "rank 1 has no NCCL (cannot open libnccl.so.2: it is not loaded)"
     ),
     "ranks_that_share_a_gpu_stage": STAGED.format("ranks 1, 2 share a GPU"),
+    "a_call_that_is_forced_to_block_is_not_aborted_but_its_rank_still_fails": (
+        "horosign: warning: NCCL or the GPU of rank 0 on node has not stopped in 5 s, and may yet "
+        "write to the tensors of failed operations; unset NCCL_COMM_BLOCKING if it is 1, and "
+        "restart this process\n"
+    ),
 }
 
 
@@ -59,7 +64,7 @@ def test_under_a_sanitizer(sanitizer, name):
 
 
 def compile_against_nccl(api, folder):
-    """Compile a check of each function and constant in `api`, the text of nccl_api.h."""
+    """Compile a check of each function, constant and field in `api`, the text of nccl_api.h."""
     need("nvcc", "c++")
     if not NCCL_HEADER.exists():
         pytest.skip("`make test` fetches nccl.h")
@@ -72,6 +77,9 @@ def compile_against_nccl(api, folder):
     constants = re.findall(r"\bk(\w+) = ", api)
     checks = [f"SAME_FUNCTION({name});" for name in functions]
     checks += [f"SAME_CONSTANT({name});" for name in constants]
+    fields = re.findall(r"(\w+) = ", re.findall(r"struct Config \{(.*?)\}", api, re.DOTALL)[0])
+    checks += [f"SAME_FIELD({name});" for name in fields]
+    checks += [f"SAME_DEFAULT({name});" for name in fields if name not in ("size", "version")]
     checks.append(f"static_assert(sizeof(ours::Api) == {len(functions)} * sizeof(void (*)()));")
     (folder / "transport").mkdir()
     (folder / "transport/nccl_api.h").write_text(api)
@@ -89,8 +97,9 @@ def test_every_nccl_declaration_agrees_with_nccls_header(tmp_path):
 def test_a_wrong_nccl_declaration_would_not_compile(tmp_path):
     api = NCCL_API.read_text().replace("kBfloat16 = 9", "kBfloat16 = 10")
     api = api.replace("(*Send)(const void*, size_t", "(*Send)(const void*, int")
+    api = api.replace("0xcafebeef", "0xcafebabe").replace("int minCTAs", "float minCTAs")
     done = compile_against_nccl(api.replace("DataType, RedOp", "RedOp, DataType"), tmp_path)
-    assert done.stderr.count("error: static") == 3, done.stderr
+    assert done.stderr.count("error: static") == 5, done.stderr
 
 
 def test_each_nccl_function_is_loaded_under_its_own_name():

@@ -81,17 +81,18 @@ void Program::fuse(std::vector<Message>& messages, std::vector<Copy>& copies, bo
   messages = std::move(fused);
 }
 
-void Program::start(Stage& stage) {
-  stage.started = true;
-  if (stage.round.sends.empty() && stage.round.receives.empty()) return;
+std::unique_ptr<Transfer> Program::start(Stage& stage) {
+  if (stage.round.sends.empty() && stage.round.receives.empty()) {
+    return std::make_unique<AlreadyDone>();
+  }
   if (fusion_bytes_) {
     std::vector<Copy> gathers;
     fuse(stage.round.sends, gathers, true);
     fuse(stage.round.receives, stage.copies, false);
     copy(gathers);
   }
-  stage.transfer = lane_.transport.start(stage.round, tag_ + next_);
   ++rounds_used;
+  return lane_.transport.start(stage.round, tag_ + next_);
 }
 
 bool Program::advance() {
@@ -99,11 +100,11 @@ bool Program::advance() {
   bool advanced = false;
   for (; next_ < kRounds; ++next_) {
     Stage& stage = stages_[next_];
-    if (!stage.started) {
-      start(stage);
+    if (!stage.transfer) {
+      stage.transfer = start(stage);
       advanced = true;
     }
-    if (stage.transfer && !stage.transfer->done()) break;
+    if (!stage.transfer->done()) break;
     const Clock::time_point began = Clock::now();
     copy(stage.copies);
     for (const auto& work : stage.work) work();

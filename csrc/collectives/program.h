@@ -60,13 +60,12 @@ class Program {
  private:
   struct Stage {
     Round round;
-    bool started = false;
-    std::unique_ptr<Transfer> transfer;
+    std::unique_ptr<Transfer> transfer;  // Null until the stage has started.
     std::vector<Copy> copies;
     std::vector<std::function<void()>> work;
   };
 
-  void start(Stage& stage);
+  std::unique_ptr<Transfer> start(Stage& stage);
   void fuse(std::vector<Message>& messages, std::vector<Copy>& copies, bool outgoing);
   void copy(const std::vector<Copy>& copies) const;
 

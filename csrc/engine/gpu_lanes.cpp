@@ -14,7 +14,8 @@ GpuLanes::GpuLanes(Gpu& gpu, Lane host, const Settings& settings, const NcclFind
           [stream = stream_](size_t bytes) { return stream->gpu.allocate(bytes, stream->handle); },
           [stream = stream_](void* memory) { stream->gpu.release(memory, stream->handle); })),
       pinned_(std::make_shared<Pool>([&gpu](size_t bytes) { return gpu.allocate_pinned(bytes); },
-                                     [&gpu](void* memory) { gpu.release_pinned(memory); })),
+                                     [&gpu](void* memory) { gpu.release_pinned(memory); },
+                                     Pool::Trim::WhenAsked)),
       staged_(staged_transport(host.transport, *stream_, *pinned_)) {
   offer_.wish = settings.gpu_transport;
   gpu.uuid().copy(offer_.gpu, sizeof offer_.gpu - 1);

@@ -32,6 +32,8 @@ class GpuLanes {
   Route route(const RankSet& ranks, int position, Tag tag);
   bool knows(const RankSet& ranks) const { return groups_.count(ranks.bits); }
   Lane lane(Transport& transport) const;
+  // Of a group whose route is over NCCL.
+  NcclTransport& nccl(const RankSet& ranks) const { return *groups_.at(ranks.bits).nccl; }
   const GpuStream& stream() const { return *stream_; }
   Pool& pinned() const { return *pinned_; }
 

@@ -254,7 +254,15 @@ bool Member::has_stopped() {
   } catch (const std::exception&) {
     return false;  // That letter is lost, and the next cycle looks at the rest.
   }
-  return runner_.stopped() || waited > kStopSeconds;
+  if (runner_.stopped()) return true;
+  if (waited <= kStopSeconds) return false;
+  if (fault_) {
+    warn(settings_, "NCCL or the GPU of " + rank_on_host(settings_, settings_.rank) +
+                        " has not stopped in " + number_text(kStopSeconds) +
+                        " s, and may yet write to the tensors of failed operations; unset "
+                        "NCCL_COMM_BLOCKING if it is 1, and restart this process");
+  }
+  return true;
 }
 
 void Member::trace(const std::optional<std::string>& path) {

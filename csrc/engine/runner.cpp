@@ -8,10 +8,15 @@
 namespace horosign {
 namespace {
 
-// Enough at once to keep a link busy, and few enough to bound scratch memory. Since every rank
-// starts launches in one order, holding later ones back cannot deadlock.
-constexpr int kMaxRunning = 64;
-constexpr size_t kMaxRunningBytes = 32 << 20;
+// Whether another launch may start beside those running. There are enough at once to keep a link
+// busy, and few enough to bound scratch memory, which grows with their bytes. Since every rank
+// starts launches in one order, holding later ones back cannot deadlock, whatever the others hold.
+bool has_room(int running, size_t running_bytes) {
+  // One of an optimizer's buckets can be 32 MB, and alone it leaves the link idle while it is
+  // summed.
+  if (running < 4) return running_bytes < 256 << 20;
+  return running < 64 && running_bytes < 32 << 20;
+}
 
 constexpr int kTagsPerLaunch = Program::kRounds + GpuLanes::kTags;
 
@@ -25,6 +30,11 @@ Runner::Runner(Transport& host, const Kernels& kernels, const Settings& settings
     : settings_(settings),
       find_nccl_(std::move(find_nccl)),
       host_{kernels, nullptr, *pool_, host} {}
+
+Runner::~Runner() {
+  abort();
+  if (queueing_.valid()) queueing_.wait();  // For the program that it uses.
+}
 
 GpuLanes& Runner::gpu_lanes(Gpu& gpu) {
   if (!gpu_) gpu_ = std::make_unique<GpuLanes>(gpu, host_, settings_, find_nccl_);
@@ -114,12 +124,13 @@ bool Runner::start(Run& run, bool only_nccl_before) {
   return true;
 }
 
-// NCCL can block until a peer makes the same call. Meanwhile the engine must answer pings, and
-// give up if that peer fails, so the calls are made on another thread.
+// NCCL can stay in progress until a peer makes the same call. Meanwhile the engine must answer
+// pings, and give up if that peer fails, so the calls are made on another thread.
 bool Runner::queue_on_nccl(Run& run) {
   const bool is_new = !queueing_.valid();
-  if (!worker_) worker_.emplace();
-  if (is_new) queueing_ = worker_->start([&program = *run.program] { program.advance(); });
+  if (is_new) {
+    queueing_ = gpu_->nccl(run.ranks).queue([&program = *run.program] { program.advance(); });
+  }
   if (!is_ready(queueing_, is_new ? kQueueingTime : kQueueingTime.zero())) {
     gpu_->check();
     return false;
@@ -162,10 +173,7 @@ bool Runner::advance() {
   size_t running_bytes = 0;
   bool only_nccl = true;
   for (auto run = runs_.begin(); run != runs_.end();) {
-    if (!run->program &&
-        (running >= kMaxRunning || running_bytes >= kMaxRunningBytes || !start(*run, only_nccl))) {
-      break;
-    }
+    if (!run->program && !(has_room(running, running_bytes) && start(*run, only_nccl))) break;
     if (!has_ended(*run, moved)) {
       ++running;
       running_bytes += run->bytes;
@@ -180,6 +188,8 @@ bool Runner::advance() {
     moved = true;
   }
   limit_wait_for_nccl();
+  // Freeing pinned memory waits for the device, and so for any peer that a kernel is waiting for.
+  if (gpu_ && moved && idle()) gpu_->pinned().trim();
   return moved;
 }
 

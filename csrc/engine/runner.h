@@ -7,7 +7,6 @@
 
 #include "engine/gpu_lanes.h"
 #include "engine/operation.h"
-#include "engine/worker.h"
 
 namespace horosign {
 
@@ -23,7 +22,7 @@ struct Stats {
 class Runner {
  public:
   Runner(Transport& host, const Kernels& kernels, const Settings& settings, NcclFinder find_nccl);
-  ~Runner() { abort(); }
+  ~Runner();
 
   // Does what must precede an operation's request, and then puts it in `prepared`.
   void prepare(OperationPtr operation);
@@ -84,9 +83,9 @@ class Runner {
   Traffic nccl_traffic_;
   std::unique_ptr<Fence> drained_;
 
-  // While `queueing_` is valid, the worker owns one run's program and NCCL's counts of traffic.
+  // While `queueing_` is valid, a communicator's thread owns one run's program and NCCL's counts of
+  // traffic.
   std::future<void> queueing_;
-  std::optional<Worker> worker_;  // Last, so that it ends before what it uses.
 };
 
 }  // namespace horosign

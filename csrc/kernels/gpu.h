@@ -35,7 +35,7 @@ class Gpu {
   virtual void* allocate(size_t bytes, Stream stream) = 0;
   virtual void release(void* memory, Stream stream) noexcept = 0;
   virtual void* allocate_pinned(size_t bytes) = 0;
-  virtual void release_pinned(void* memory) noexcept = 0;
+  virtual void release_pinned(void* memory) noexcept = 0;  // Waits for the whole device.
 
   // Queues a copy between pinned and device memory, in either direction.
   virtual void transfer(void* to, const void* from, size_t bytes, Stream stream) = 0;

@@ -20,7 +20,7 @@ Api loaded_api() {
   library.find(api.GetErrorString, "ncclGetErrorString");
   library.find(api.GetLastError, "ncclGetLastError");
   library.find(api.GetUniqueId, "ncclGetUniqueId");
-  library.find(api.CommInitRank, "ncclCommInitRank");
+  library.find(api.CommInitRankConfig, "ncclCommInitRankConfig");
   library.find(api.CommGetAsyncError, "ncclCommGetAsyncError");
   library.find(api.CommAbort, "ncclCommAbort");
   library.find(api.GroupStart, "ncclGroupStart");

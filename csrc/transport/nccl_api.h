@@ -1,6 +1,7 @@
 // The part of NCCL that horosign calls. The tests hold each line against NCCL's own header.
 #pragma once
 
+#include <climits>
 #include <cstddef>
 #include <string>
 
@@ -23,6 +24,19 @@ enum DataType : unsigned {
   kBfloat16 = 9
 };
 
+// ncclConfig_t as NCCL 2.17 had it. A later NCCL copies `size` bytes over its own defaults, so this
+// suits them all. INT_MIN and null leave the choice to NCCL.
+struct Config {
+  size_t size = sizeof(Config);
+  unsigned magic = 0xcafebeef;
+  unsigned version = 21700;
+  int blocking = INT_MIN;
+  int cgaClusterSize = INT_MIN;
+  int minCTAs = INT_MIN;
+  int maxCTAs = INT_MIN;
+  const char* netName = nullptr;
+};
+
 using Comm = struct OpaqueComm*;
 using CudaStream = void*;
 
@@ -32,7 +46,7 @@ struct Api {
   const char* (*GetErrorString)(Result);
   const char* (*GetLastError)(Comm);
   Result (*GetUniqueId)(UniqueId*);
-  Result (*CommInitRank)(Comm*, int, UniqueId, int);
+  Result (*CommInitRankConfig)(Comm*, int, UniqueId, int, Config*);
   Result (*CommGetAsyncError)(Comm, Result*);
   Result (*CommAbort)(Comm);
   Result (*GroupStart)();

@@ -18,8 +18,8 @@ size_t size_class(size_t bytes) {
 
 }  // namespace
 
-Pool::Pool(std::function<void*(size_t)> allocate, std::function<void(void*)> release)
-    : allocate_(std::move(allocate)), release_(std::move(release)) {}
+Pool::Pool(std::function<void*(size_t)> allocate, std::function<void(void*)> release, Trim when)
+    : allocate_(std::move(allocate)), release_(std::move(release)), when_(when) {}
 
 Pool::~Pool() {
   for (const auto& [bytes, spare] : spares_) release_(spare.memory);
@@ -46,13 +46,18 @@ Buffer Pool::take(size_t bytes) {
       usage_.bytes += bytes;
       ++usage_.allocations;
     }
-    if (++takes_ % 64 == 0) release_unwanted();
+    if (++takes_ % 64 == 0 && when_ == Trim::WhileTaking) release_unwanted();
   }
   return Buffer(static_cast<std::byte*>(memory), [pool = shared_from_this(), bytes](void* spare) {
     const std::lock_guard lock(pool->mutex_);
     // In front of its equals, so that the one still in the cache is taken first.
     pool->spares_.emplace_hint(pool->spares_.lower_bound(bytes), bytes, Spare{spare, pool->takes_});
   });
+}
+
+void Pool::trim() {
+  const std::lock_guard lock(mutex_);
+  release_unwanted();
 }
 
 void Pool::release_unwanted() {

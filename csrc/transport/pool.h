@@ -19,13 +19,18 @@ class Pool : public std::enable_shared_from_this<Pool> {
     uint64_t bytes = 0, allocations = 0;
   };
 
-  Pool(std::function<void*(size_t)> allocate, std::function<void(void*)> release);
+  // When spares that have long been of no use are released.
+  enum class Trim { WhileTaking, WhenAsked };
+
+  Pool(std::function<void*(size_t)> allocate, std::function<void(void*)> release,
+       Trim when = Trim::WhileTaking);
   Pool(const Pool&) = delete;
   ~Pool();
 
   static std::shared_ptr<Pool> on_host();
 
   Buffer take(size_t bytes);
+  void trim();
   Usage usage() const;
 
  private:
@@ -38,6 +43,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   std::function<void*(size_t)> allocate_;
   std::function<void(void*)> release_;
+  Trim when_;
 
   mutable std::mutex mutex_;  // Guards the rest.
   std::multimap<size_t, Spare> spares_;

@@ -54,6 +54,12 @@ class Transfer {
   virtual bool done() = 0;
 };
 
+// For a round that is empty, or that is wholly on a stream.
+class AlreadyDone final : public Transfer {
+ public:
+  bool done() override { return true; }
+};
+
 // Collectives that a transport brings along, over all of its ranks, in stream order.
 class Builtins {
  public:
@@ -68,7 +74,7 @@ class Builtins {
 class Transport {
  public:
   virtual ~Transport() = default;
-  // Returns null if there is nothing to wait for.
+  // Never returns null.
   virtual std::unique_ptr<Transfer> start(const Round& round, Tag tag) = 0;
   virtual Builtins* builtins() { return nullptr; }
   // Throws if something failed in the background.

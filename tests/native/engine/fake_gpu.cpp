@@ -85,6 +85,11 @@ size_t FakeGpu::resources() {
   return resources_;
 }
 
+size_t FakeGpu::pinned_frees() {
+  const DeviceLock lock(device_mutex());
+  return pinned_frees_;
+}
+
 void FakeGpu::break_down() {
   const DeviceLock lock(device_mutex());
   broken_ = true;
@@ -172,6 +177,7 @@ void FakeGpu::release_pinned(void* memory) noexcept {
   synchronize();
   const DeviceLock lock(device_mutex());
   --resources_;
+  ++pinned_frees_;
   CHECK(pinned_.erase(static_cast<char*>(memory)));
   delete[] static_cast<char*>(memory);
 }

@@ -55,6 +55,7 @@ class FakeGpu final : public Gpu {
   size_t unfinished();
   // How many allocations and events have not been given back.
   size_t resources();
+  size_t pinned_frees();
   // From now on every call that can throw does, and no work runs.
   void break_down();
 
@@ -101,7 +102,7 @@ class FakeGpu final : public Gpu {
   std::map<Stream, std::shared_ptr<Queue>> streams_;
   std::vector<std::shared_ptr<Queue>> engine_queues_;  // They outlive their streams, as in CUDA.
   std::map<const char*, size_t> pinned_;
-  size_t resources_ = 0;
+  size_t resources_ = 0, pinned_frees_ = 0;
   bool broken_ = false;
 };
 

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <optional>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include "kernels/cpu/paths.h"
@@ -19,8 +20,11 @@ constexpr auto kSystemError = static_cast<Result>(2), kInvalidUsage = static_cas
 struct Communicator {
   int id, rank;
   FakeGpu* gpu;
-  std::vector<FakeGpu*> members;
+  bool blocking;
   std::set<int> connected;
+  std::function<Result()> progress;  // What the last call has left to do, if anything.
+  std::thread::id caller;            // The thread that is inside a call or a group, if any.
+  int calls = 0;
   bool aborted = false;
   Result background = kSuccess;
 };
@@ -37,18 +41,19 @@ struct Side {
   bool running = false;
 };
 
-struct Meeting {
+struct Pairing {
   std::string call;
   Side sides[2];
   bool done = false;
 };
 
 struct State {
-  int ids = 0, generation = 0, initializing = 0;
+  int ids = 0, generation = 0, blocked = 0;
+  bool forced_to_block = false;
   std::map<int, std::vector<FakeGpu*>> cliques;
   std::map<Comm, std::shared_ptr<Communicator>> communicators;
   // For each two GPUs, the calls that only one of them has made so far, oldest first.
-  std::map<std::pair<FakeGpu*, FakeGpu*>, std::deque<std::shared_ptr<Meeting>>> unanswered;
+  std::map<std::pair<FakeGpu*, FakeGpu*>, std::deque<std::shared_ptr<Pairing>>> unanswered;
   std::map<std::string, int> calls;
   std::map<std::pair<const FakeGpu*, std::string>, int> failures;
   std::map<const FakeGpu*, Mishap> mishaps;
@@ -56,8 +61,51 @@ struct State {
 
 State& state = *new State;  // Guarded by the device mutex.
 
+std::shared_ptr<Communicator> find(Comm comm) {
+  const Lock lock(device_mutex());
+  CHECK_THAT(state.communicators.count(comm), "The communicator has been freed.");
+  return state.communicators[comm];
+}
+
+// A thread's stay in a call on a communicator.
+class Inside {
+ public:
+  explicit Inside(Comm handle) : comm(find(handle)) {
+    const Lock lock(device_mutex());
+    CHECK_THAT(comm->caller == std::thread::id(), "Another thread is inside a call.");
+    comm->caller = std::this_thread::get_id();
+  }
+  Inside(const Inside&) = delete;
+  ~Inside() {
+    const Lock lock(device_mutex());
+    comm->caller = {};
+  }
+
+  const std::shared_ptr<Communicator> comm;
+};
+
+// What NCCL 2.20 keeps in a thread's own variables after it has returned ncclInProgress.
+struct Unjoined {
+  std::shared_ptr<Communicator> comm;
+
+  void require_none_but(const Communicator* allowed) const {
+    const Lock lock(device_mutex());
+    CHECK_THAT(!comm || comm->aborted || comm.get() == allowed,
+               "A thread has left a communicator that still points into its variables.");
+  }
+  ~Unjoined() { require_none_but(nullptr); }
+};
+
+thread_local Unjoined unjoined;
+
+void require_ready(const Communicator& comm) {
+  const Lock lock(device_mutex());
+  CHECK_THAT(!comm.progress, "The communicator is still in progress.");
+  unjoined.require_none_but(&comm);
+}
+
 struct OpenGroup {
-  Comm comm = nullptr;
+  std::unique_ptr<Inside> inside;
   Stream stream = nullptr;
   std::map<int, Side> sides;  // By peer.
   bool failed = false;
@@ -74,10 +122,39 @@ bool fails(const std::string& call, const FakeGpu* gpu = FakeGpu::current()) {
   return false;
 }
 
-std::shared_ptr<Communicator> find(Comm comm) {
+Result poll(Communicator& comm) {
   const Lock lock(device_mutex());
-  CHECK_THAT(state.communicators.count(comm), "The communicator has been freed.");
-  return state.communicators[comm];
+  if (comm.progress) {
+    const Result result = comm.progress();
+    if (result == kInProgress) return result;
+    comm.progress = nullptr;
+    if (result != kSuccess) comm.background = result;
+  }
+  return comm.background;
+}
+
+// Ends `call` as the communicator's mode has it. `rest` returns kInProgress until it is done.
+Result leave_to_do(const std::shared_ptr<Communicator>& comm, const std::string& call,
+                   bool needs_peers, std::function<Result()> rest) {
+  std::unique_lock lock(device_mutex());
+  const bool doomed = fails(call + " in progress");
+  comm->progress = std::move(rest);
+  if (doomed) comm->progress = [] { return kSystemError; };
+  if (!comm->blocking) {
+    // Between connected ranks NCCL 2.20 launches in the call, and recent ones in the background.
+    if (!needs_peers && !doomed && ++comm->calls % 4 == 0) return poll(*comm);
+    unjoined.comm = comm;
+    return kInProgress;
+  }
+  const int generation = state.generation;
+  Result result = kInProgress;
+  ++state.blocked;
+  lock.unlock();
+  AWAIT((Lock(device_mutex()),
+         state.generation != generation || (result = poll(*comm)) != kInProgress));
+  lock.lock();
+  --state.blocked;
+  return result == kInProgress ? kSystemError : result;
 }
 
 void deliver(const std::vector<Piece>& sends, const std::vector<Piece>& receives) {
@@ -88,84 +165,90 @@ void deliver(const std::vector<Piece>& sends, const std::vector<Piece>& receives
   }
 }
 
-// A meeting, and which of its sides is this rank's.
-using Seat = std::pair<std::shared_ptr<Meeting>, int>;
+// A pairing, and which of its sides is this rank's.
+using Seat = std::pair<std::shared_ptr<Pairing>, int>;
 
 Seat join(const std::shared_ptr<Communicator>& comm, int peer, const std::string& call, Side side) {
-  FakeGpu* other = comm->members.at(peer);
+  FakeGpu* other = state.cliques[comm->id].at(peer);
   CHECK(other != comm->gpu);
   const int own = comm->gpu < other;
   auto& unanswered = state.unanswered[std::minmax(comm->gpu, other)];
-  auto meeting = std::make_shared<Meeting>();
-  meeting->call = call + " on communicator " + std::to_string(comm->id);
+  auto pairing = std::make_shared<Pairing>();
+  pairing->call = call + " on communicator " + std::to_string(comm->id);
   if (unanswered.empty() || unanswered.front()->sides[own].caller) {
-    unanswered.push_back(meeting);
+    unanswered.push_back(pairing);
   } else {
-    CHECK_THAT(unanswered.front()->call == meeting->call,
-               "One rank called " + unanswered.front()->call + ", another " + meeting->call);
-    meeting = unanswered.front();
+    CHECK_THAT(unanswered.front()->call == pairing->call,
+               "One rank called " + unanswered.front()->call + ", another " + pairing->call);
+    pairing = unanswered.front();
     unanswered.pop_front();
   }
   side.caller = comm;
-  meeting->sides[own] = std::move(side);
-  return {meeting, own};
+  pairing->sides[own] = std::move(side);
+  return {pairing, own};
 }
 
 bool exchange(const std::vector<Seat>& seats) {
   bool all_done = true;
-  for (const auto& [meeting, own] : seats) {
-    Side &ours = meeting->sides[own], &theirs = meeting->sides[1 - own];
+  for (const auto& [pairing, own] : seats) {
+    Side &ours = pairing->sides[own], &theirs = pairing->sides[1 - own];
     ours.running = true;
-    if (!meeting->done && theirs.running && !theirs.caller->aborted) {
+    if (!pairing->done && theirs.running && !theirs.caller->aborted) {
       deliver(ours.sends, theirs.receives);
       deliver(theirs.sends, ours.receives);
-      meeting->done = true;
+      pairing->done = true;
     }
-    all_done = all_done && meeting->done;
+    all_done = all_done && pairing->done;
   }
   return all_done;
 }
 
 // Queues one kernel, which exchanges `sides` with those peers and then does `last`.
-Result launch(Comm handle, Stream stream, const std::string& call, const std::map<int, Side>& sides,
+Result launch(const std::shared_ptr<Communicator>& comm, Stream stream, const std::string& call,
+              const std::string& arguments, const std::map<int, Side>& sides,
               std::function<void()> last) {
-  const auto comm = find(handle);
   CHECK_THAT(FakeGpu::current() == comm->gpu, "The thread is on another device.");
-  std::vector<Seat> seats, first_meetings;
+  std::vector<Seat> seats, first_contacts;
   std::unique_lock lock(device_mutex());
   for (const auto& [peer, side] : sides) {
-    seats.push_back(join(comm, peer, call, side));
-    if (comm->connected.insert(peer).second) first_meetings.push_back(seats.back());
+    seats.push_back(join(comm, peer, call + "(" + arguments + ")", side));
+    if (comm->connected.insert(peer).second) first_contacts.push_back(seats.back());
   }
   lock.unlock();
-  for (const Seat& seat : first_meetings) {
-    AWAIT((Lock(device_mutex()), comm->aborted || seat.first->sides[1 - seat.second].caller));
-  }
-  lock.lock();
-  if (comm->aborted) return kSystemError;
-  std::optional<Mishap> mishap;
-  if (auto planned = state.mishaps.extract(comm->gpu)) mishap = planned.mapped();
-  comm->gpu->queue(stream, [=] {
-    if (comm->aborted) return true;
-    if (mishap) {
-      if (mishap != Mishap::SilentHang) comm->background = kSystemError;
-      return mishap == Mishap::ErrorAndEnd;
+  return leave_to_do(comm, call, !first_contacts.empty(), [=] {
+    for (const auto& [pairing, own] : first_contacts) {
+      if (!pairing->sides[1 - own].caller) return kInProgress;
     }
-    return exchange(seats) && (last(), true);
+    std::optional<Mishap> mishap;
+    if (auto planned = state.mishaps.extract(comm->gpu)) mishap = planned.mapped();
+    comm->gpu->queue(stream, [=] {
+      if (comm->aborted) return true;
+      if (mishap) {
+        if (mishap != Mishap::SilentHang) comm->background = kSystemError;
+        return mishap == Mishap::ErrorAndEnd;
+      }
+      return exchange(seats) && (last(), true);
+    });
+    return kSuccess;
   });
-  return kSuccess;
+}
+
+int size_of(Comm handle) {
+  const Lock lock(device_mutex());
+  return static_cast<int>(state.cliques[find(handle)->id].size());
 }
 
 Result collective(Comm handle, Stream stream, const std::string& call, const std::string& arguments,
                   const std::function<Side(int peer)>& side_for, std::function<void()> last) {
   CHECK(!open_group);
+  const Inside inside(handle);
+  require_ready(*inside.comm);
   if (fails(call)) return kSystemError;
-  const auto comm = find(handle);
   std::map<int, Side> sides;
-  for (int peer = 0; peer < static_cast<int>(comm->members.size()); ++peer) {
-    if (peer != comm->rank) sides[peer] = side_for(peer);
+  for (int peer = 0; peer < size_of(handle); ++peer) {
+    if (peer != inside.comm->rank) sides[peer] = side_for(peer);
   }
-  return launch(handle, stream, call + "(" + arguments + ")", sides, std::move(last));
+  return launch(inside.comm, stream, call, arguments, sides, std::move(last));
 }
 
 DType dtype_of(DataType type) {
@@ -183,42 +266,48 @@ Piece piece(const void* address, size_t count, DataType type) {
 
 Result post(bool sends, Piece piece, int peer, Comm comm, Stream stream) {
   CHECK_THAT(open_group, "Outside a group, a send and a receive wait for each other.");
+  if (!open_group->inside) open_group->inside = std::make_unique<Inside>(comm);
+  CHECK(open_group->inside->comm == find(comm));
+  require_ready(*open_group->inside->comm);
   if (fails(sends ? "ncclSend" : "ncclRecv")) return open_group->failed = true, kSystemError;
-  open_group->comm = comm;
   open_group->stream = stream;
   Side& side = open_group->sides[peer];
   (sends ? side.sends : side.receives).push_back(piece);
   return kSuccess;
 }
 
-Result init_rank(Comm* made, int size, UniqueId unique, int rank) {
+Result init_rank(Comm* made, int size, UniqueId unique, int rank, Config* config) {
   FakeGpu* gpu = FakeGpu::current();
   CHECK_THAT(gpu, "The thread has chosen no device.");
+  // An older version would have its `blocking` ignored.
+  CHECK(config->size == sizeof(Config) && config->magic == 0xcafebeef && config->version >= 21400);
+  unjoined.require_none_but(nullptr);
   std::unique_lock lock(device_mutex());
-  if (fails("ncclCommInitRank")) return kSystemError;
-  const int id = std::atoi(unique.internal), generation = state.generation;
-  CHECK(id > 0 && id <= state.ids);
-  std::vector<FakeGpu*>& members = state.cliques[id];
+  if (fails("ncclCommInitRankConfig")) return *made = nullptr, kSystemError;
+  const auto comm = std::make_shared<Communicator>();
+  comm->id = std::atoi(unique.internal);
+  comm->rank = rank;
+  comm->gpu = gpu;
+  comm->blocking = config->blocking != 0 || state.forced_to_block;
+  CHECK(comm->id > 0 && comm->id <= state.ids);
+  std::vector<FakeGpu*>& members = state.cliques[comm->id];
   members.resize(size);
   CHECK(!std::exchange(members.at(rank), gpu));
-  ++state.initializing;
-  lock.unlock();
-  const auto complete = [&] { return std::count(members.begin(), members.end(), nullptr) == 0; };
-  AWAIT((Lock(device_mutex()), complete() || state.generation != generation));
-  lock.lock();
-  --state.initializing;
-  if (!complete()) return kSystemError;
-  const auto comm = std::make_shared<Communicator>(Communicator{id, rank, gpu, members, {}});
   state.communicators[*made = reinterpret_cast<Comm>(comm.get())] = comm;
-  return kSuccess;
+  const Inside inside(*made);
+  lock.unlock();
+  return leave_to_do(comm, "ncclCommInitRankConfig", true, [&members] {
+    return std::count(members.begin(), members.end(), nullptr) ? kInProgress : kSuccess;
+  });
 }
 
 Result abort_communicator(Comm handle) {
-  const auto comm = find(handle);
+  const Inside inside(handle);
   std::unique_lock lock(device_mutex());
-  CHECK(!std::exchange(comm->aborted, true));
+  inside.comm->aborted = true;
+  inside.comm->progress = nullptr;
   lock.unlock();
-  comm->gpu->synchronize();
+  inside.comm->gpu->synchronize();
   lock.lock();
   state.communicators.erase(handle);
   return kSuccess;
@@ -228,7 +317,7 @@ Result end_group() {
   const OpenGroup group = *std::exchange(open_group, std::nullopt);
   if (group.failed) return kInvalidUsage;
   if (fails("ncclGroupEnd")) return kSystemError;
-  return launch(group.comm, group.stream, "a group", group.sides, [] {});
+  return launch(group.inside->comm, group.stream, "ncclGroupEnd", "", group.sides, [] {});
 }
 
 Result all_gather(const void* input, void* output, size_t count, DataType type, Comm comm,
@@ -260,21 +349,36 @@ Result broadcast_from(const void* input, void* output, size_t count, DataType ty
 Result all_reduce(const void* input, void* output, size_t count, DataType type, RedOp op, Comm comm,
                   Stream stream) {
   const Piece own = piece(input, count, type);
-  const auto sources = std::make_shared<std::vector<const void*>>(1, own.memory);
-  const auto landings = std::make_shared<std::deque<std::vector<char>>>();
-  const auto side_for = [&](int) {
-    char* landing = landings->emplace_back(own.bytes).data();
-    sources->push_back(landing);
-    return Side{{own}, {{landing, own.bytes}}, {}};
+  const int size = size_of(comm);
+  const auto terms =
+      std::make_shared<std::vector<std::vector<char>>>(size, std::vector<char>(own.bytes));
+  const auto side_for = [&](int peer) {
+    return Side{{own}, {{(*terms)[peer].data(), own.bytes}}, {}};
   };
   const std::string arguments =
       std::to_string(count) + ", " + std::to_string(type) + ", " + std::to_string(op);
-  return collective(comm, stream, "ncclAllReduce", arguments, side_for, [=] {
-    cpu::portable_kernels().reduce({sources->data(), static_cast<int>(landings->size() + 1),
-                                    memory_behind(output), static_cast<int64_t>(count),
-                                    dtype_of(type), op == kSum ? ReduceOp::Sum : ReduceOp::Product},
-                                   nullptr);
-  });
+  return collective(comm, stream, "ncclAllReduce", arguments, side_for,
+                    [=, rank = find(comm)->rank] {
+                      deliver({own}, {{(*terms)[rank].data(), own.bytes}});
+                      const size_t width = element_bytes(dtype_of(type));
+                      // Each part goes round the ring from another rank on, and is rounded at every
+                      // stop.
+                      for (int part = 0; part < size; ++part) {
+                        const size_t first = count * part / size, last = count * (part + 1) / size;
+                        const auto term = [&](int stop) {
+                          return (*terms)[(part + stop) % size].data() + first * width;
+                        };
+                        for (int stop = 2; stop <= size; ++stop) {
+                          const void* pair[] = {term(stop - 1), term(stop)};
+                          cpu::portable_kernels().reduce(
+                              {pair, 2, term(stop), static_cast<int64_t>(last - first),
+                               dtype_of(type), op == kSum ? ReduceOp::Sum : ReduceOp::Product},
+                              nullptr);
+                        }
+                        std::copy_n(term(size), (last - first) * width,
+                                    static_cast<char*>(memory_behind(output)) + first * width);
+                      }
+                    });
 }
 
 }  // namespace
@@ -289,12 +393,12 @@ Api api() {
     std::snprintf(unique->internal, sizeof unique->internal, "%d", ++state.ids);
     return kSuccess;
   };
-  api.CommInitRank = init_rank;
+  api.CommInitRankConfig = init_rank;
   api.CommGetAsyncError = [](Comm handle, Result* result) {
-    const Lock lock(device_mutex());
-    const auto comm = find(handle);
-    *result = comm->background;
-    return fails("ncclCommGetAsyncError", comm->gpu) ? kSystemError : kSuccess;
+    const Inside inside(handle);
+    if (fails("ncclCommGetAsyncError", inside.comm->gpu)) return kSystemError;
+    *result = poll(*inside.comm);
+    return kSuccess;
   };
   api.CommAbort = abort_communicator;
   api.GroupStart = [] {
@@ -319,6 +423,11 @@ void fail_call(const FakeGpu& gpu, const std::string& call, int skips) {
   state.failures[{&gpu, call}] = skips;
 }
 
+void force_blocking() {
+  const Lock lock(device_mutex());
+  state.forced_to_block = true;
+}
+
 void fail_kernel(const FakeGpu& gpu, Mishap mishap) {
   const Lock lock(device_mutex());
   state.mishaps[&gpu] = mishap;
@@ -335,8 +444,9 @@ int communicators() {
 }
 
 void reset() {
-  AWAIT((Lock(device_mutex()), ++state.generation, state.initializing == 0));
+  AWAIT((Lock(device_mutex()), ++state.generation, state.blocked == 0));
   const Lock lock(device_mutex());
+  state.forced_to_block = false;
   state.unanswered.clear();
   state.calls.clear();
   state.failures.clear();

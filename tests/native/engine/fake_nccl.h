@@ -1,9 +1,16 @@
-// NCCL over fake GPUs, with the habits of the real one that can hang a careless caller:
-// - ncclCommInitRank blocks until every member has called it;
-// - the first call that joins two ranks blocks until both have made it;
+// NCCL over fake GPUs, with the habits of the real one that can hang or mislead a careless caller:
+// - start-up is in progress until every member has come, and the first call that joins two ranks
+//   until both have made it. Most other calls are for one poll. Only then is the kernel queued;
+// - on a blocking communicator the call itself waits for that long;
 // - a kernel holds up its stream until its peers' kernels run;
+// - an allreduce adds in the order of a ring;
 // - ncclCommAbort ends its own communicator's kernels and then waits for the whole device.
-// It fails the test if two ranks make their calls in different orders, on any communicators.
+// It fails the test for what the real one forbids:
+// - two ranks that make their calls in different orders, on any communicators;
+// - two threads inside calls on one communicator, an abort included;
+// - any call but a poll or an abort on a communicator that is in progress;
+// - a thread that was told ncclInProgress, and before an abort ends or turns to another
+// communicator.
 #pragma once
 
 #include "fake_gpu.h"
@@ -13,8 +20,12 @@ namespace horosign::testing::fake_nccl {
 
 nccl::Api api();
 
-// Makes `call`, such as "ncclSend", fail on `gpu` after it has worked `skips` more times.
+// Makes `call`, such as "ncclSend", fail on `gpu` after it has worked `skips` more times. With
+// " in progress" after its name, it first returns ncclInProgress.
 void fail_call(const FakeGpu& gpu, const std::string& call, int skips = 0);
+
+// As NCCL_COMM_BLOCKING=1 does, until the next reset.
+void force_blocking();
 
 // What the next kernel on a GPU does in place of its work.
 enum class Mishap { ErrorAndHang, ErrorAndEnd, SilentHang };
@@ -24,7 +35,7 @@ void fail_kernel(const FakeGpu& gpu, Mishap mishap);
 int calls(const std::string& call);
 // How many communicators have been made and not aborted.
 int communicators();
-// Fails the calls of ncclCommInitRank that still wait, and forgets calls and planned failures.
+// Fails the blocking calls that still wait, and forgets calls and planned failures.
 void reset();
 
 }  // namespace horosign::testing::fake_nccl

@@ -1,6 +1,7 @@
 // Compiles only if transport/nccl_api.h agrees with NCCL's own header.
 #include <nccl.h>
 
+#include <cstddef>
 #include <type_traits>
 
 #include "transport/nccl_api.h"
@@ -35,6 +36,22 @@ SAME_TYPE(ours::UniqueId, ncclUniqueId);
 SAME_TYPE(ours::Comm, ncclComm_t);
 static_assert(std::is_same_v<decltype(ours::UniqueId::internal), decltype(ncclUniqueId::internal)>);
 
+// Our Config is the start of NCCL's, with no padding where that has a field.
+template <>
+struct Theirs<ours::Config> {
+  using Type = ncclConfig_t;
+};
+constexpr ours::Config kOurConfig;
+constexpr ncclConfig_t kTheirConfig = NCCL_CONFIG_INITIALIZER;
+static_assert(kOurConfig.size == sizeof(ours::Config) &&
+              sizeof(ours::Config) == offsetof(ncclConfig_t, splitShare));
+static_assert(kOurConfig.version == NCCL_VERSION(2, 17, 0));
+
+#define SAME_FIELD(name)                                                                      \
+  static_assert(std::is_same_v<decltype(ours::Config::name), decltype(ncclConfig_t::name)> && \
+                offsetof(ours::Config, name) == offsetof(ncclConfig_t, name))
+#define SAME_DEFAULT(name) static_assert(kOurConfig.name == kTheirConfig.name)
+
 // Our stream is a plain pointer, so that no header of CUDA's is needed.
 static_assert(std::is_pointer_v<cudaStream_t> && std::is_same_v<ours::CudaStream, void*>);
 
@@ -52,5 +69,5 @@ constexpr bool same_signature(OurResult (*)(Our...), TheirResult (*)(Their...)) 
   static_assert(std::is_same_v<TheirType<decltype(ours::k##name)>, decltype(nccl##name)> && \
                 static_cast<long>(ours::k##name) == static_cast<long>(nccl##name))
 
-// tests/test_native_engine.py writes a line for each function and constant that it finds.
+// tests/test_native_engine.py writes a line for each function, constant and field that it finds.
 #include "declared.inc"

@@ -10,7 +10,7 @@ nccl::Api no_nccl() { throw std::runtime_error("cannot open libnccl.so.2: it is 
 void check_route(Job job, bool over_nccl) {
   job.run([&](const Rank& rank) {
     run_singly(rank, {Task{}, Task{}});
-    CHECK(fake_nccl::calls("ncclCommInitRank") == (over_nccl ? rank.size : 0));
+    CHECK(fake_nccl::calls("ncclCommInitRankConfig") == (over_nccl ? rank.size : 0));
     CHECK((fake_nccl::calls("ncclSend") > 0) == over_nccl);
   });
 }

@@ -136,12 +136,62 @@ TEST(dense_collectives_are_exact_when_staged) {
   check_everywhere(GpuTransport::Mpi, dense_collectives(), kDenseCalls);
 }
 
+// 1e8 - 1e8 + 1 is 1 in rank order, and 0 in float32 if the 1 comes before the last term.
+TEST(a_large_sum_over_nccl_rounds_in_its_own_order_but_alike_on_all_ranks) {
+  constexpr int64_t kNumbers = 9000;
+  for (const GpuTransport transport : {GpuTransport::Nccl, GpuTransport::Mpi}) {
+    std::vector<float> sums[3];
+    Job(3, transport).run([&](const Rank& rank) {
+      Task task;
+      task.rows = {kNumbers};
+      const std::vector<float> own(kNumbers, rank.rank == 0 ? 1e8f : rank.rank == 1 ? -1e8f : 1);
+      const Started started(rank, task, true, [&](Operation& operation, Tensors& tensors) {
+        operation.inputs[0] =
+            tensors.add({reinterpret_cast<const char*>(own.data()), kNumbers * sizeof(float)});
+      });
+      CHECK(started.error(Failure::None).empty());
+      const float* sum = memory_behind(static_cast<float*>(started.operation->outputs[0]));
+      sums[rank.rank].assign(sum, sum + kNumbers);
+    });
+    CHECK(sums[0] == sums[1] && sums[0] == sums[2]);
+    CHECK((sums[0] == std::vector<float>(kNumbers, 1)) == (transport == GpuTransport::Mpi));
+  }
+}
+
 TEST(results_are_the_same_with_fusion_off_or_tiny) {
   for (const size_t fusion_bytes : {0, 100}) {
     Job job(3);
     for (Settings& settings : job.settings) settings.fusion_bytes = fusion_bytes;
     check_random_tasks(job, [](Task&, int) {});
   }
+}
+
+TEST(results_are_the_same_where_nccl_is_forced_to_block) {
+  fake_nccl::force_blocking();
+  check_random_tasks(Job(4, GpuTransport::Nccl), on_overlapping_sets);
+}
+
+TEST(a_round_over_nccl_gives_a_transfer_as_any_other_does) {
+  nccl::UniqueId id;
+  CHECK(fake_nccl::api().GetUniqueId(&id) == nccl::kSuccess);
+  char bytes[] = {'a', 'b'};
+  Job(2).run([&](const Rank& rank) {
+    const GpuStream stream(rank.gpu);
+    NcclTransport nccl(fake_nccl::api(), stream, id, {0, 1}, rank.rank);
+    AWAIT(nccl.connected());
+    Round round;
+    (rank.rank ? round.sends
+               : round.receives) = {{1 - rank.rank, device_address(&bytes[rank.rank]), 1}};
+    nccl.queue([&] {
+          const std::unique_ptr<Transfer> transfer = nccl.start(round, 1);
+          CHECK(transfer && transfer->done());
+        })
+        .get();
+    rank.gpu.synchronize();
+    nccl.abort();
+    AWAIT(nccl.aborted());
+  });
+  CHECK(bytes[0] == 'b');
 }
 
 TEST(overlapping_sets_take_any_order_of_submission) {

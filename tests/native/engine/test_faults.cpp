@@ -59,8 +59,8 @@ void check_failing_call(int size, int victim, bool connected, const std::string&
 
 TEST(an_nccl_error_at_start_up_reaches_every_rank) {
   check_failing_call(3, 0, false, "ncclGetUniqueId");
-  check_failing_call(2, 0, false, "ncclCommInitRank");
-  check_failing_call(4, 2, false, "ncclCommInitRank");
+  check_failing_call(2, 0, false, "ncclCommInitRankConfig");
+  check_failing_call(4, 2, false, "ncclCommInitRankConfig");
 }
 
 TEST(an_nccl_error_in_a_call_reaches_every_rank) {
@@ -79,6 +79,42 @@ TEST(an_nccl_error_in_a_call_reaches_every_rank) {
 TEST(ranks_blocked_in_their_first_nccl_call_learn_that_a_peer_has_failed) {
   check_failing_call(3, 2, false, "ncclSend");
   check_failing_call(2, 0, false, "ncclAllGather");
+}
+
+TEST(an_nccl_error_after_in_progress_reaches_every_rank_under_the_name_of_its_call) {
+  for (const std::string call : {"ncclCommInitRankConfig", "ncclGroupEnd", "ncclAllGather",
+                                 "ncclAllReduce", "ncclBroadcast"}) {
+    check_fault(3, 1, call != "ncclCommInitRankConfig", task_with(call),
+                call + " failed: unhandled",
+                [&](const FakeGpu& gpu) { fake_nccl::fail_call(gpu, call + " in progress"); });
+  }
+}
+
+// Rank 1 fails at start-up, once rank 0 is waiting for it there.
+void check_lone_start_up(int communicators_left) {
+  Job job(2);
+  job.nccl[1] = [] {
+    nccl::Api api = fake_nccl::api();
+    api.CommInitRankConfig = [](nccl::Comm*, int, nccl::UniqueId, int, nccl::Config*) {
+      AWAIT(fake_nccl::communicators() == 1);
+      return static_cast<nccl::Result>(2);
+    };
+    return api;
+  };
+  job.run(
+      [&](const Rank& rank) {
+        check_failed(rank, Started(rank, Task{}), "ncclCommInitRankConfig failed");
+        CHECK(rank.rank == 1 || fake_nccl::communicators() == communicators_left);
+      },
+      true);
+}
+
+TEST(a_start_up_that_waits_for_a_failed_rank_is_aborted) { check_lone_start_up(0); }
+
+// tests/test_native_engine.py checks the warning.
+TEST(a_call_that_is_forced_to_block_is_not_aborted_but_its_rank_still_fails) {
+  fake_nccl::force_blocking();
+  check_lone_start_up(1);
 }
 
 TEST(an_nccl_error_in_the_background_reaches_every_rank) {
