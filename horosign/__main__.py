@@ -14,17 +14,11 @@ import torch
 
 import horosign
 from horosign import _kernels
+from horosign._job.mpi import PROBE
 from horosignrun import _mpi
 from horosignrun._errors import Refusal
 
 _SECONDS = 60
-_PROBE = r"""
-from mpi4py import MPI
-library = MPI.Get_library_version().replace("\0", "").splitlines()[0].split(",")[0]
-levels = "SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE"
-level = next(name for name in levels if getattr(MPI, "THREAD_" + name) == MPI.Query_thread())
-print("probe", MPI.COMM_WORLD.size, level, library, sep="|")
-"""
 
 
 class _Finding(NamedTuple):
@@ -38,7 +32,7 @@ def _probe(launcher: list[str]) -> tuple[int, str, str] | str:
     """The world's size, thread level and library; or what went wrong. A broken MPI aborts."""
     try:
         done = subprocess.run(
-            [*launcher, sys.executable, "-c", _PROBE],
+            [*launcher, sys.executable, "-c", PROBE],
             env={n: value for n, value in os.environ.items() if n != "HOROSIGN_MIN_NP"},
             stdin=subprocess.DEVNULL,
             capture_output=True,

@@ -43,6 +43,16 @@ def test_no_import_points_upward():
     assert upward == []
 
 
+def test_only_the_mpi_bootstrap_uses_mpi4py():
+    users = set()
+    for path in PACKAGE.rglob("*.py"):
+        # Annotations may name the type of a communicator that a user passes.
+        source = re.sub(r"if TYPE_CHECKING:\n( +.*\n)+", "", path.read_text())
+        if re.search(r"(import|from) mpi4py|\bMPI\.[A-Z_]", source):
+            users.add(str(path.relative_to(PACKAGE)))
+    assert users == {"_job/mpi.py"}
+
+
 def test_no_include_points_upward():
     upward = [
         f"{path.relative_to(ROOT)}: {other}"

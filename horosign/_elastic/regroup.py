@@ -5,27 +5,22 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-from typing import TYPE_CHECKING
 
 from horosign import _log
 from horosign._errors import HorosignError, RankLostError
-from horosign._job import lifecycle as _lifecycle
-from horosign._job import process_sets as _process_sets
-from horosign._job import session as _session
-from horosign._job.session import Kind, Own, Session
+from horosign._job import lifecycle, process_sets
+from horosign._job.exits import ending_job_after
+from horosign._job.session import Kind, Own, Session, current
 from horosignrun.variables import HOPELESS
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 
 def regroup() -> int:
     """Build the engine again, with ranks renumbered in their order. Returns how many were lost.
 
     Every living rank must call it. If they cannot go on it raises, and if they have not all come
-    within the timeout it ends the job, since MPI's calls for this cannot be interrupted.
+    within the timeout it ends the job, since the bootstrap's calls cannot be interrupted.
     """
-    old = _session.current()
+    old = current()
     settings = old.settings
     if old.fault() is None:
         _close_together(old)
@@ -39,7 +34,7 @@ def regroup() -> int:
         f"{fault or 'elastic.run is starting over'}; {HOPELESS}, as the living ranks did not all "
         f"regroup within {settings.timeout_seconds:g} s (HOROSIGN_TIMEOUT_SECONDS)"
     )
-    with _lifecycle.ending_job_after(settings.timeout_seconds, too_late):
+    with ending_job_after(settings.timeout_seconds, too_late):
         lost = _reopen(old, fault)
     if lost:
         names = ", ".join(f"rank {rank} on {old.hosts[rank]}" for rank in lost)
@@ -57,39 +52,35 @@ def _close_together(session: Session) -> None:
 
 
 def _reopen(old: Session, fault: HorosignError | None) -> list[int]:
-    from mpi4py import MPI
-
     least = old.settings.min_np
     settings = dataclasses.replace(old.settings, timeline=_next_path(old.settings.timeline))
-    sets = [(s, s.process_set_id, s.ranks or []) for s in _process_sets.registered]
-    everyone = old.comm.group
-    comm: Intracomm = old.comm
-    is_broken = fault is not None
+    sets = [(s, s.process_set_id, s.ranks or []) for s in process_sets.registered]
+    group, is_broken = old.group, fault is not None
+    living = list(old.everyone.ranks)  # By their old numbers.
     while True:
-        if least and is_broken:
-            comm.Revoke()
-        comm = MPI.Intracomm(comm.Shrink()) if least else comm.Dup()
-        places = everyone.Translate_ranks(None, comm.group)
-        lost = [rank for rank, place in enumerate(places) if place == MPI.UNDEFINED]
-        if lost and comm.size < least:
+        group, kept = group.regroup(drops_dead=bool(least), is_broken=is_broken)
+        living = [living[rank] for rank in kept]
+        lost = sorted(set(old.everyone.ranks) - set(living))
+        if lost and group.size < least:
             raise RankLostError(
-                f"{old.obituary(lost)}; {HOPELESS}, as {comm.size} rank(s) are left and --min-np "
+                f"{old.obituary(lost)}; {HOPELESS}, as {group.size} rank(s) are left and --min-np "
                 f"is {least}"
             ) from None
-        _lifecycle.close_last_session()
-        _process_sets.unregister(_process_sets.registered)
+        lifecycle.close_last_session()
+        process_sets.unregister_all()
         try:
-            _lifecycle.open_session(comm, [], settings)
+            lifecycle.open_session(group, [], settings)
             break
-        except MPI.Exception:
+        except RankLostError:
             # Another rank has died. Those that did not notice in time will come back to this
-            # communicator, through the fault that revoking it gives their new engines.
+            # group, through the fault that breaking it gives their new engines.
             if not least:
                 raise
             is_broken = True
+    places = {rank: place for place, rank in enumerate(living)}
     for process_set, number, ranks in sets:
         if number:
-            process_set._register(number, [places[r] for r in ranks if r not in lost], comm.rank)
+            process_set._register(number, [places[r] for r in ranks if r in places], group.rank)
     return lost
 
 

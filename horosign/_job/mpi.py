@@ -1,28 +1,46 @@
-"""Starting and ending MPI through mpi4py, which is imported here and only when needed."""
+"""The bootstrap on MPI. mpi4py is imported here alone, and only once it is needed."""
 
 from __future__ import annotations
 
+import contextlib
+import faulthandler
 import os
+import signal
+import socket
 import sys
 import time
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from horosign._errors import HorosignError
+from horosign._errors import HorosignError, RankLostError
 from horosignrun._launched import announced, left_by_srun
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
+# A program that prints the world's size, the thread level and the library. It needs no torch.
+PROBE = r"""
+from mpi4py import MPI
+library = MPI.Get_library_version().replace("\0", "").splitlines()[0].split(",")[0]
+levels = "SINGLE", "FUNNELED", "SERIALIZED", "MULTIPLE"
+level = next(name for name in levels if getattr(MPI, "THREAD_" + name) == MPI.Query_thread())
+print("probe", MPI.COMM_WORLD.size, level, library, sep="|")
+"""
+
 # MPI may fail an operation a moment before it can say whose death was the cause.
 _NEWS_SECONDS = 1.0
+_ABORT_SECONDS = 3
 
-_finalizes = False
+_finalizes = False  # Whether it was `start` that imported MPI.
+_world: MpiBootstrap | None = None
 
 
-def start() -> None:
-    """Make sure that MPI runs, with the threads and the ranks that it should have."""
-    global _finalizes
+def start(leave: Callable[[], None]) -> MpiBootstrap:
+    """Make sure that MPI runs, with the threads and the ranks that it should have.
+
+    `leave` is called first if the script finalizes MPI itself.
+    """
+    global _finalizes, _world
     import mpi4py
 
     if "mpi4py.MPI" not in sys.modules:
@@ -55,9 +73,120 @@ def start() -> None:
             f"or under the launcher of another MPI than {MPI.get_vendor()[0]}; start the job with "
             f"`horosignrun -np {size} python ...`"
         )
+    _world = _world or MpiBootstrap(leave)
+    return _world
 
 
-def survives_deaths() -> bool:
+def serves_all_threads() -> bool:
+    """Whether MPI runs, and any thread may call it at any time."""
+    if _world is None:
+        return False
+    from mpi4py import MPI
+
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+
+class MpiBootstrap:
+    def __init__(self, leave: Callable[[], None]) -> None:
+        from mpi4py import MPI
+
+        self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+        self.survives_deaths = _has_ulfm()
+        # MPI_Finalize deletes this attribute first, so a script may call it without shutdown().
+        self._key = MPI.Comm.Create_keyval(delete_fn=lambda *_: leave())
+        MPI.COMM_SELF.Set_attr(self._key, True)
+
+    def connect(self, comm: Intracomm | Sequence[int] | None) -> MpiGroup:
+        from mpi4py import MPI
+
+        world = MPI.COMM_WORLD
+        if isinstance(comm, MPI.Intracomm) and comm != MPI.COMM_NULL:
+            return MpiGroup(comm.Dup())
+        if comm is not None and (isinstance(comm, str) or not isinstance(comm, Sequence)):
+            raise ValueError(f"comm is {comm!r}; pass an mpi4py communicator or a list of ranks")
+        if not comm:
+            return MpiGroup(_copy(world, drops_dead=self.survives_deaths))
+        ranks = list(comm)
+        if len(set(ranks)) < len(ranks) or not set(ranks) <= set(range(self.size)):
+            raise ValueError(f"comm is {ranks}; list distinct ranks from 0 to {self.size - 1}")
+        if self.rank not in ranks:
+            raise ValueError(
+                f"rank {self.rank} is not in comm={ranks}; only those ranks call init()"
+            )
+        return MpiGroup(world.Create_group(world.group.Incl(ranks)))
+
+    def abort(self) -> NoReturn:
+        from mpi4py import MPI
+
+        if self.survives_deaths:
+            # The survivors are told of a death by signal, and of no other.
+            os.kill(os.getpid(), signal.SIGKILL)
+        if not MPI.Is_finalized():
+            # Behind a cut link, MPI_Abort would wait for mpirun's answer for ever. Unlike a
+            # Timer, this exit can be arranged while the interpreter shuts down.
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            faulthandler.dump_traceback_later(_ABORT_SECONDS, exit=True, file=nowhere)
+            MPI.COMM_WORLD.Abort(1)
+        os._exit(1)
+
+    def close(self) -> None:
+        from mpi4py import MPI
+
+        if MPI.Is_finalized():
+            return
+        MPI.COMM_SELF.Delete_attr(self._key)
+        # After a death, ranks that are still recovering would wait for one that sits in
+        # MPI_Finalize. A plain exit they take for another death.
+        if _finalizes and not _dead_ranks(MPI.COMM_WORLD, 0):
+            MPI.Finalize()
+
+
+class MpiGroup:
+    def __init__(self, comm: Intracomm) -> None:
+        self._comm = comm  # Our own, so its messages never meet the script's.
+        self.rank, self.size = comm.rank, comm.size
+
+    def hosts(self) -> list[str]:
+        return self.exchange(socket.gethostname())
+
+    def exchange(self, value: object) -> list[Any]:
+        with _deaths_raised():
+            return self._comm.allgather(value)
+
+    def ranks_of(self, comm: Intracomm) -> list[int]:
+        return sorted(comm.group.Translate_ranks(None, self._comm.group)) if comm else []
+
+    def transport(self) -> dict[str, Any]:
+        """The fields of csrc/transport/mpi.h."""
+        from mpi4py import MPI
+
+        with _deaths_raised():
+            self._comm.Barrier()
+        self._comm.Set_errhandler(MPI.ERRORS_RETURN)
+        return {
+            "library": MPI.__file__,
+            "handle_bytes": MPI._sizeof(MPI.Comm),
+            "status_bytes": MPI._sizeof(MPI.Status),
+            "communicator": self._comm.handle,
+            "byte_type": MPI.BYTE.handle,
+            "any_source": MPI.ANY_SOURCE,
+            "max_tag": MPI.COMM_WORLD.Get_attr(MPI.TAG_UB),
+        }
+
+    def dead_ranks(self) -> list[int]:
+        return _dead_ranks(self._comm, _NEWS_SECONDS)
+
+    def regroup(self, *, drops_dead: bool, is_broken: bool) -> tuple[MpiGroup, list[int]]:
+        if drops_dead and is_broken:
+            self._comm.Revoke()
+        comm = _copy(self._comm, drops_dead=drops_dead)
+        return MpiGroup(comm), self.ranks_of(comm)
+
+    def close(self) -> None:
+        self._comm.Free()
+
+
+def _has_ulfm() -> bool:
     """Whether MPI was started with ULFM, so that a rank's death does not end the job."""
     from mpi4py import MPI
 
@@ -66,60 +195,31 @@ def survives_deaths() -> bool:
     return is_on and name == "Open MPI" and version >= (5,)
 
 
-def dead_ranks(comm: Intracomm, expected: bool = False) -> list[int]:
-    """The ranks of `comm` that MPI knows to be dead. If one is `expected`, waits for the news."""
+def _copy(comm: Intracomm, *, drops_dead: bool) -> Intracomm:
     from mpi4py import MPI
 
-    if MPI.Is_finalized() or not survives_deaths():
+    # A duplicate would need the dead ranks too.
+    return MPI.Intracomm(comm.Shrink()) if drops_dead else comm.Dup()
+
+
+def _dead_ranks(comm: Intracomm, seconds: float) -> list[int]:
+    """The ranks of `comm` that MPI knows to be dead, after waiting `seconds` for a first one."""
+    from mpi4py import MPI
+
+    if MPI.Is_finalized() or not _has_ulfm():
         return []
-    deadline = time.monotonic() + (_NEWS_SECONDS if expected else 0)
+    deadline = time.monotonic() + seconds
     while not (dead := comm.Get_failed()).size and time.monotonic() < deadline:
         MPI.COMM_SELF.Iprobe()  # News arrives only inside MPI's calls.
         time.sleep(0.001)
     return sorted(dead.Translate_ranks(None, comm.group))
 
 
-def communicator(given: Intracomm | Sequence[int] | None) -> Intracomm:
-    """A communicator of our own, over the ranks that `init` was given."""
+@contextlib.contextmanager
+def _deaths_raised() -> Iterator[None]:
     from mpi4py import MPI
 
-    world = MPI.COMM_WORLD
-    if isinstance(given, MPI.Intracomm) and given != MPI.COMM_NULL:
-        return given.Dup()
-    if given is not None and (isinstance(given, str) or not isinstance(given, Sequence)):
-        raise ValueError(f"comm is {given!r}; pass an mpi4py communicator or a list of ranks")
-    if not given:
-        # A duplicate would need the dead ranks too.
-        return cast("Intracomm", world.Shrink()) if survives_deaths() else world.Dup()
-    ranks = list(given)
-    if len(set(ranks)) < len(ranks) or not set(ranks) <= set(range(world.size)):
-        raise ValueError(f"comm is {ranks}; list distinct ranks from 0 to {world.size - 1}")
-    if world.rank not in ranks:
-        raise ValueError(f"rank {world.rank} is not in comm={ranks}; only those ranks call init()")
-    return world.Create_group(world.group.Incl(ranks))
-
-
-def handles(comm: Intracomm) -> dict[str, Any]:
-    """What the engine's transport needs to call this MPI: csrc/transport/mpi.h."""
-    from mpi4py import MPI
-
-    comm.Set_errhandler(MPI.ERRORS_RETURN)
-    return {
-        "library": MPI.__file__,
-        "handle_bytes": MPI._sizeof(MPI.Comm),
-        "status_bytes": MPI._sizeof(MPI.Status),
-        "communicator": comm.handle,
-        "byte_type": MPI.BYTE.handle,
-        "any_source": MPI.ANY_SOURCE,
-        "max_tag": MPI.COMM_WORLD.Get_attr(MPI.TAG_UB),
-    }
-
-
-def finalize() -> None:
-    """End MPI, if it was `start` that imported it."""
-    from mpi4py import MPI
-
-    # After a death, ranks that are still recovering would wait for one that sits in MPI_Finalize.
-    # A plain exit they take for another death.
-    if _finalizes and not MPI.Is_finalized() and not dead_ranks(MPI.COMM_WORLD):
-        MPI.Finalize()
+    try:
+        yield
+    except MPI.Exception as error:
+        raise RankLostError(f"a rank was lost while the ranks were connecting: {error}") from error

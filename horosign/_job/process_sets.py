@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from horosign._errors import MismatchError
-from horosign._job import session as _session
+from horosign._job.bootstrap import Group
 from horosign._job.reports import difference
-from horosign._job.session import Members, Session
+from horosign._job.session import Members, Session, current
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -50,7 +50,7 @@ class ProcessSet:
 
     def included(self) -> bool | None:
         """Whether this rank is a member, or None while the members are not known."""
-        return None if self.ranks is None else _session.current().rank in self.ranks
+        return None if self.ranks is None else current().rank in self.ranks
 
     def __repr__(self) -> str:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
@@ -67,7 +67,7 @@ registered: list[ProcessSet] = []
 
 def resolve(process_set: ProcessSet) -> tuple[Session, Members]:
     """The session and the members for a collective of this rank in `process_set`."""
-    session = _session.current()
+    session = current()
     if not isinstance(process_set, ProcessSet) or process_set.process_set_id is None:
         raise ValueError(
             f"{process_set!r} is not registered; pass it to init() or to add_process_set()"
@@ -97,33 +97,35 @@ def _add(process_set: ProcessSet, rank: int, size: int) -> None:
     process_set._register(_free_id(), ranks, rank)
 
 
-def register_at_init(comm: Intracomm, process_sets: Sequence[ProcessSet]) -> None:
-    """Register the global set and `process_sets`. Every rank of `comm` calls it."""
+def register_at_init(group: Group, given: Sequence[ProcessSet]) -> None:
+    """Register the global set and those `given`. Every rank of `group` calls it."""
 
-    def listed(process_set: ProcessSet) -> tuple[bool, tuple[int, ...]]:
-        own = process_set.mpi_comm
-        if own is None:
-            return False, tuple(process_set.ranks or ())
-        return True, tuple(sorted(own.group.Translate_ranks(None, comm.group))) if own else ()
+    def listed(process_set: ProcessSet) -> tuple[bool, list[int]]:
+        comm = process_set.mpi_comm
+        return (False, process_set.ranks or []) if comm is None else (True, group.ranks_of(comm))
 
-    everyones = comm.allgather([listed(process_set) for process_set in process_sets])
+    process_sets = [process_set for process_set in given if process_set is not global_process_set]
+    everyones = [
+        [(is_comm, tuple(ranks)) for is_comm, ranks in theirs]
+        for theirs in group.exchange([listed(process_set) for process_set in process_sets])
+    ]
     for rank, theirs in enumerate(everyones):
         if [made or ranks for made, ranks in theirs] != [m or r for m, r in everyones[0]]:
             raise MismatchError(f"rank {rank} gave init() other process_sets than rank 0 did")
-    global_process_set._register(0, range(comm.size), comm.rank)
+    global_process_set._register(0, range(group.size), group.rank)
     for index, process_set in enumerate(process_sets):
         if process_set.mpi_comm is None:
-            _add(process_set, comm.rank, comm.size)
+            _add(process_set, group.rank, group.size)
             continue
         # A split communicator stands for another set on each side of the split.
         sides = sorted({theirs[index][1] for theirs in everyones} - {()})
         if not sides or min(sides)[0] < 0:
             raise ValueError(f"process set {index} has a communicator with ranks outside the job")
-        own = everyones[comm.rank][index][1] or sides[0]
+        own = everyones[group.rank][index][1] or sides[0]
         process_set._sides = [process_set if side == own else ProcessSet(side) for side in sides]
         for side, holder in zip(sides, process_set._sides, strict=True):
             number = _find(side)
-            holder._register(_free_id() if number is None else number, side, comm.rank)
+            holder._register(_free_id() if number is None else number, side, group.rank)
 
 
 def unregister(process_sets: Iterable[ProcessSet]) -> None:
@@ -132,8 +134,12 @@ def unregister(process_sets: Iterable[ProcessSet]) -> None:
         process_set.process_set_id = process_set._members = None
 
 
+def unregister_all() -> None:
+    unregister(registered)
+
+
 def _agree(call: str, ranks: object) -> Session:
-    session = _session.current()
+    session = current()
     if text := difference(session, session.everyone, "a change of process sets", {call: ranks}):
         raise MismatchError(f"{text}; all ranks must add and remove the same sets in one order")
     return session
@@ -152,7 +158,7 @@ def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
 
 def remove_process_set(process_set: ProcessSet) -> bool:
     """Unregister a set; False for the global set or an unregistered one. All ranks call it."""
-    _session.current()
+    current()
     if not isinstance(process_set, ProcessSet):
         raise ValueError(f"{process_set!r} is no ProcessSet; pass what add_process_set() returned")
     if not process_set.process_set_id:

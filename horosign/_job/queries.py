@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 
 from horosign import _core, _kernels
-from horosign._job import session as _session
+from horosign._job import mpi, session
 from horosign._job.session import Session
 
 
 def _job() -> Session:
-    return _session.inherited or _session.current()
+    return session.inherited or session.current()
 
 
 def rank() -> int:
@@ -57,10 +57,8 @@ def is_homogeneous() -> bool:
 
 def mpi_threads_supported() -> bool:
     """Whether a script may use mpi4py while the engine runs."""
-    _session.current()
-    from mpi4py import MPI
-
-    return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    session.current()
+    return mpi.serves_all_threads()
 
 
 def nccl_built() -> int:

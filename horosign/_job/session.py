@@ -9,17 +9,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from horosign import _core, _kernels
 from horosign._errors import HorosignError, MismatchError, NonFiniteError, RankLostError, UsageError
-from horosign._job import mpi as _mpi
+from horosign._job.bootstrap import Group
 from horosign._job.settings import Settings
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 MAX_IN_FLIGHT = 100_000
 MAX_NAME_CHARACTERS = 4096
@@ -139,15 +136,15 @@ class Pending:
 
 
 class Session:
-    def __init__(self, comm: Intracomm, hosts: list[str], settings: Settings) -> None:
-        self.comm = comm
+    def __init__(self, group: Group, hosts: list[str], settings: Settings) -> None:
+        self.group = group
         self.hosts = hosts
         self.settings = settings
-        self.rank = comm.rank
+        self.rank = group.rank
         self.everyone = Members.of(range(len(hosts)), self.rank)
         self.engine = _core.Engine(
             {"rank": self.rank, "hosts": hosts, **dataclasses.asdict(settings)},
-            _mpi.handles(comm),
+            group.transport(),  # So the engines' clocks start together, as a timeline needs.
             _kernels.kernels(CPU),
         )
         # Replaced by a finished join(), after which ranks no longer share one history.
@@ -267,11 +264,11 @@ class Session:
         return _ERRORS[failure](text)
 
     def dead_ranks(self) -> list[int]:
-        """The ranks whose death has ended the engine, where MPI can tell."""
+        """The ranks whose death has ended the engine, where the bootstrap can tell."""
         with self._lock:
             if self._dead is None and (fault := self.engine.fault()):
                 # The engine says this of a transfer that failed, and not of a silent rank.
-                self._dead = _mpi.dead_ranks(self.comm, True) if " is lost: " in fault[1] else []
+                self._dead = self.group.dead_ranks() if " is lost: " in fault[1] else []
             return self._dead or []
 
     def obituary(self, ranks: Sequence[int]) -> str:

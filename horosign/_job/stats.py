@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field, fields
 
-from horosign._job import session as _session
-from horosign._job.session import Session
+from horosign._job.session import Session, current
 
 
 @dataclass(frozen=True)
@@ -86,4 +85,4 @@ def of(session: Session) -> CommStats:
 
 def comm_stats() -> CommStats:
     """This rank's running totals, such as `bytes_sent`. It is local, and sends nothing."""
-    return of(_session.current())
+    return of(current())

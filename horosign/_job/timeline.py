@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from horosign._job import session as _session
+from horosign._job.session import current
 
 
 def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False) -> None:
@@ -13,7 +13,7 @@ def start_timeline(file_path: str | os.PathLike[str], mark_cycles: bool = False)
     Call it on every rank to see them all in one view. `mark_cycles` has no effect, as the engine
     does not run in fixed cycles. Raises `OSError` on rank 0 if the file cannot be written.
     """
-    session = _session.current()
+    session = current()
     path = os.fsencode(file_path)
     if b"\0" in path:
         raise ValueError(f"the timeline's path {file_path!r} has a null character")
@@ -30,6 +30,6 @@ def stop_timeline() -> None:
 
     It waits for nobody. After a `barrier()`, rank 0 has all ranks' earlier operations.
     """
-    session = _session.current()
+    session = current()
     session.tracing = False
     session.engine.trace(None)

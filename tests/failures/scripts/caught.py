@@ -11,7 +11,7 @@ import torch
 from stage import RANK, await_note, error_of, note
 
 import horosign as hs
-from horosign._job import lifecycle as _lifecycle
+from horosign._job import lifecycle
 
 ONE = torch.ones(1)
 
@@ -78,7 +78,7 @@ def frozen(victim):
 
 def other_version(victim):
     version = "0.0.1" if victim == RANK else hs.__version__
-    with mock.patch.object(_lifecycle, "__version__", version):
+    with mock.patch.object(lifecycle, "__version__", version):
         note(f"version{victim}", error_of(hs.init))
 
 

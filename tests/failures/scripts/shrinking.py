@@ -4,14 +4,14 @@ import torch
 from stage import RANK, error_of, note, strike
 
 import horosign as hs
-from horosign._job import lifecycle as _lifecycle
+from horosign._job import lifecycle
 
 SAMPLES, BATCH = 101, 2
 
 sets = [hs.ProcessSet([0, 1, 4]), hs.ProcessSet([2, 4]), hs.ProcessSet([0])]
 hs.init(process_sets=sets)
 if RANK == 2:
-    _lifecycle.open_session = lambda *_: strike("killed")
+    lifecycle.open_session = lambda *_: strike("killed")
 
 torch.manual_seed(RANK)
 model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 1))

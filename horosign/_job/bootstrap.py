@@ -1,0 +1,57 @@
+"""What a job needs from whatever has started it. mpi.py is one implementation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+
+class Bootstrap(Protocol):
+    """This process among all that were launched. It lasts from the first `init()` to the exit."""
+
+    rank: int
+    size: int
+    survives_deaths: bool  # Whether the launcher lets the others live when a rank dies.
+
+    def connect(self, comm: Intracomm | Sequence[int] | None) -> Group:
+        """A new group of the ranks that `init` was given, or of all that live. They all call it."""
+
+    def abort(self) -> NoReturn:
+        """Exit now, so that the job ends or, if it survives deaths, learns of this one."""
+
+    def close(self) -> None:
+        """Let go of the launcher, as the process exits in good order."""
+
+
+class Group(Protocol):
+    """The ranks of one engine. Calls that all make raise `RankLostError` if one has died."""
+
+    rank: int
+    size: int
+
+    def hosts(self) -> list[str]:
+        """Each rank's host, by a name that no other host has. All ranks call it."""
+
+    def exchange(self, value: object) -> list[Any]:
+        """Each rank's `value`, which is small and fit for JSON. All ranks call it."""
+
+    def ranks_of(self, comm: Intracomm) -> list[int]:
+        """The members of a user's communicator, in order; negative for those outside the group."""
+
+    def transport(self) -> dict[str, Any]:
+        """What the engine builds its transport from. All ranks call it, and return together."""
+
+    def dead_ranks(self) -> list[int]:
+        """Who has died, once a transfer has failed. Empty where that cannot be told."""
+
+    def regroup(self, *, drops_dead: bool, is_broken: bool) -> tuple[Group, list[int]]:
+        """A new group, and the ranks that its members have in this one. All that live call it.
+
+        If this group `is_broken`, ranks that still wait in it are made to fail, and so to come.
+        """
+
+    def close(self) -> None:
+        """Release the group, after its engine has closed without a fault."""
