@@ -1,5 +1,8 @@
 """Inputs that every rank can make for all ranks, so that each computes what to expect alone."""
 
+import math
+import os
+
 import numpy as np
 import torch
 
@@ -21,6 +24,28 @@ def of_rank(rank, shape, dtype=torch.float32, seed=0):
 def of_all(shape, dtype=torch.float32, seed=0):
     """A CPU tensor for each rank."""
     return [of_rank(rank, shape, dtype, seed) for rank in range(hs.size())]
+
+
+def _in_rank_order(shape, device):
+    """Whether horosign promises that of a sum or product. NCCL's allreduce takes the large ones."""
+    is_staged = os.environ.get("HOROSIGN_GPU_TRANSPORT") == "mpi"
+    return device == "cpu" or is_staged or np.prod(shape) < 1000
+
+
+def terms(shape, device, dtype=torch.float32, seed=0):
+    """As `of_all`, for an allreduce. Where its order is open, no order rounds these.
+
+    They are then whole numbers from 1 to 3 of either sign, of which bfloat16 holds five's product.
+    """
+    tensors = of_all(shape, dtype, seed)
+    if _in_rank_order(shape, device) or not dtype.is_floating_point:
+        return tensors
+    return [x.abs().round().clamp(1, 3).copysign(x) for x in tensors]
+
+
+def prescale(factor, shape, device):
+    """`factor`, or where the order is open the nearest power of two, which keeps `terms` exact."""
+    return factor if _in_rank_order(shape, device) else 2.0 ** round(math.log2(factor))
 
 
 def own(tensors, device):

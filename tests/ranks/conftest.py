@@ -11,9 +11,12 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 import horosign as hs
 import rank_jobs
+
+DEVICE = os.environ.get("HOROSIGN_TEST_DEVICE", "cpu")
 
 
 def pytest_configure(config):
@@ -23,6 +26,10 @@ def pytest_configure(config):
 def pytest_collection_finish():
     if rank_jobs.IN_JOB:
         hs.init()
+        if DEVICE == "cuda":
+            torch.cuda.set_device(hs.local_rank() % torch.cuda.device_count())
+            # The first operation also chooses the transport, in bytes that no test should count.
+            hs.allreduce(torch.zeros(1, device=DEVICE))
         # Loads what torch's optimizers will, and spares every later collection the walk over it.
         importlib.import_module("torch._dynamo")
         gc.freeze()
@@ -38,4 +45,4 @@ def _in_step():
 
 @pytest.fixture
 def device():
-    return os.environ.get("HOROSIGN_TEST_DEVICE", "cpu")
+    return DEVICE

@@ -15,7 +15,9 @@ from samples import (
     of_all,
     of_rank,
     own,
+    prescale,
     reduced,
+    terms,
 )
 
 pytestmark = pytest.mark.ranks(2, 3)
@@ -42,8 +44,9 @@ def own_rows(whole):
 @pytest.mark.parametrize("dtype", NUMBERS, ids=str)
 def test_allreduce_matches_the_reference_for_every_op_and_factor(dtype, device):
     inputs = [of_all(shape, dtype) for shape in [(), (0,), (2, 0), (1,), (5, 7)]]
-    for op, (pre, post) in itertools.product(OPS, [(1, 1), (0.3, 1), (1, 1.7), (2.5, 0.1)]):
-        for group in (inputs, [of_all(LARGE, dtype)]):
+    for op, (factor, post) in itertools.product(OPS, [(1, 1), (0.3, 1), (1, 1.7), (2.5, 0.1)]):
+        large = [terms(LARGE, device, dtype)], prescale(factor, LARGE, device)
+        for group, pre in [(inputs, factor), large]:
             results = hvd.grouped_allreduce(
                 [own(x, device) for x in group], op=op, prescale_factor=pre, postscale_factor=post
             )
@@ -53,9 +56,10 @@ def test_allreduce_matches_the_reference_for_every_op_and_factor(dtype, device):
 @pytest.mark.ranks(1, 4, 5)
 def test_every_collective_works_in_jobs_of_other_sizes(device):
     for shape in [(2,), (LARGE,)]:
+        inputs = terms(shape, device)
+        assert_same(hvd.allreduce(own(inputs, device)), reduced(inputs, hvd.Average), device)
         inputs = of_all(shape)
         mean = reduced(inputs, hvd.Average)
-        assert_same(hvd.allreduce(own(inputs, device)), mean, device)
         assert_same(hvd.reducescatter(own(inputs, device)), own_rows(mean), device)
         root = hvd.size() // 2
         assert_same(hvd.broadcast(own(inputs, device), root), inputs[root], device)
@@ -68,7 +72,7 @@ def test_every_collective_works_in_jobs_of_other_sizes(device):
 
 @pytest.mark.parametrize("numel", [6, LARGE])
 def test_every_form_of_allreduce_takes_its_arguments_in_order(numel, device):
-    inputs = [of_all(numel, dtype) for dtype in (torch.float32, torch.int16, torch.float64)]
+    inputs = [terms(numel, device, d) for d in (torch.float32, torch.int16, torch.float64)]
     expected = [reduced(x, hvd.Sum, 2, 0.25) for x in inputs]
     arguments = (hvd.Sum, 2, 0.25, hvd.global_process_set)
     for name in ("allreduce", "allreduce_", "allreduce_async", "allreduce_async_"):
@@ -136,7 +140,7 @@ def test_inference_tensors_work_in_place(device):
 
 @pytest.mark.parametrize("numel", [12, LARGE])
 def test_memory_that_is_in_a_group_twice_is_reduced_once(numel, device):
-    inputs = of_all(numel)
+    inputs = terms(numel, device)
     tensor = own(inputs, device)
     hvd.grouped_allreduce_([tensor[3:9], tensor, tensor, tensor[:5]], op=hvd.Sum)
     assert_same(tensor, reduced(inputs, hvd.Sum), device)
@@ -276,18 +280,19 @@ def test_any_object_with_the_two_methods_compresses(device):
 
 def test_fusion_never_changes_a_result(device):
     kinds = itertools.product([torch.float32, torch.float16, torch.int8], [1, 33, 5000], OPS[:3])
-    cases = [(of_all(numel, dtype, seed), op) for seed, (dtype, numel, op) in enumerate(kinds)]
-    alone = [hvd.allreduce(own(x, device), op=op, prescale_factor=0.7) for x, op in cases]
+    cases = [(terms(n, device, dtype, seed), op) for seed, (dtype, n, op) in enumerate(kinds)]
+    cases = [(x, op, prescale(0.7, x[0].shape, device)) for x, op in cases]
+    alone = [hvd.allreduce(own(x, device), op=op, prescale_factor=pre) for x, op, pre in cases]
     handles = {}
     for i in random.Random(hvd.rank()).sample(range(len(cases)), len(cases)):
-        x, op = cases[i]
+        x, op, pre = cases[i]
         handles[i] = (
-            hvd.allreduce_async(own(x, device), name=str(i), op=op, prescale_factor=0.7),
+            hvd.allreduce_async(own(x, device), name=str(i), op=op, prescale_factor=pre),
             hvd.allgather_async(own(x, device), name=str(i)),
             hvd.broadcast_async(own(x, device), i % hvd.size(), name=str(i)),
         )
-    for i, (x, op) in enumerate(cases):
-        assert_same(alone[i], reduced(x, op, 0.7, device=device), device)
+    for i, (x, op, pre) in enumerate(cases):
+        assert_same(alone[i], reduced(x, op, pre, device=device), device)
         expected = [alone[i], torch.cat(x), x[i % hvd.size()]]
         assert_all_same([*map(hvd.synchronize, handles[i])], expected, device)
 

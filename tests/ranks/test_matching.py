@@ -7,7 +7,7 @@ import torch
 from mpi4py import MPI
 
 import horosign.torch as hvd
-from samples import assert_job_is_usable, assert_same, of_all, own, reduced, voted
+from samples import assert_job_is_usable, assert_same, of_all, own, reduced, terms, voted
 
 pytestmark = pytest.mark.ranks(2, 3)
 
@@ -109,7 +109,7 @@ def test_joined_ranks_add_zeros_and_all_learn_who_came_last(busiest, device):
     steps = [1 + (rank - busiest - 1) % hvd.size() for rank in range(hvd.size())]
     for step in range(steps[hvd.rank()]):
         for numel in (3, 50_000):
-            inputs = of_all(numel, seed=step)
+            inputs = terms(numel, device, seed=step)
             present = [x for x, last in zip(inputs, steps, strict=True) if step < last]
             padded = [x * (step < last) for x, last in zip(inputs, steps, strict=True)]
             for op in (hvd.Average, hvd.Sum, hvd.Min, hvd.Max, hvd.Product):
@@ -187,7 +187,9 @@ def test_members_run_every_collective_while_the_rest_do_not_call(device):
         everyones = of_all((2 * n, 5000))
         x, inputs = own(everyones, device), [everyones[rank] for rank in ranks]
         mean = reduced(inputs, hvd.Average)
-        assert_same(hvd.allreduce(x, **within), mean, device)
+        summed = terms(x.shape, device)
+        expected = reduced([summed[rank] for rank in ranks], hvd.Average)
+        assert_same(hvd.allreduce(own(summed, device), **within), expected, device)
         assert_same(hvd.allgather(x, **within), torch.cat(inputs), device)
         assert_same(hvd.broadcast(x, ranks[-1], **within), inputs[-1], device)
         assert_same(hvd.reducescatter(x, **within), mean.chunk(n)[place], device)
