@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -18,8 +19,11 @@ from jobs import environment, stop
 FOLDER_VARIABLE = "HOROSIGN_TEST_JOB"
 START_SECONDS = 120
 END_SECONDS = 30
+STACK_SECONDS = 5
 # Longer than horosign's own deadline, whose error says more than a stack does.
 TEST_SECONDS = float(os.environ.get("HOROSIGN_TEST_LIMIT_SECONDS", 90))
+# A command that each rank runs inside, such as a debugger.
+WRAPPER = shlex.split(os.environ.get("HOROSIGN_TEST_RANK_WRAPPER", ""))
 
 
 class Broken(Exception):
@@ -37,7 +41,7 @@ class Job:
         self._listener.bind(str(self._folder / "socket"))
         self._listener.listen(kind.size)
         launcher = [kind.python, "-m", "horosignrun", "-np", kind.size]
-        command = [*launcher, kind.python, "-m", "pytest", *arguments]
+        command = [*launcher, *WRAPPER, kind.python, "-m", "pytest", *arguments]
         variables = {
             "PATH": f"{kind.python.parent}{os.pathsep}{os.environ['PATH']}",
             FOLDER_VARIABLE: str(self._folder),
@@ -130,6 +134,12 @@ class Job:
         for pid in self._pids:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR1)
+        # On a busy machine the stop that follows could overtake the signal.
+        deadline = time.monotonic() + STACK_SECONDS
+        while time.monotonic() < deadline:
+            if all("(most recent call first)" in text for text in self.outputs().values()):
+                return
+            time.sleep(0.05)
 
     def _give_up(self, reason):
         stop(self._launcher)
