@@ -11,80 +11,6 @@ using namespace py::literals;
 namespace horosign {
 namespace {
 
-// Dtype, shape, and the addresses of input and output.
-using Tensor = std::tuple<int, std::vector<int64_t>, Address, Address>;
-
-OperationPtr make_operation(int kind, const py::bytes& members, std::string name, int64_t count,
-                            const std::vector<Tensor>& tensors) {
-  auto operation = std::make_shared<Operation>();
-  Request& request = operation->request;
-  request.kind = static_cast<Kind>(kind);
-  request.members.bits = members;
-  request.name = std::move(name);
-  request.count = count;
-  for (const auto& [dtype, shape, input, output] : tensors) {
-    request.tensors.push_back({static_cast<DType>(dtype), shape});
-    operation->inputs.push_back(pointer(input));
-    operation->outputs.push_back(pointer(output));
-  }
-  return operation;
-}
-
-void set_reduction(Operation& operation, int op, double prescale, double postscale) {
-  operation.request.op = static_cast<Op>(op);
-  operation.request.prescale = prescale;
-  operation.request.postscale = postscale;
-}
-
-void set_exchange(Operation& operation, bool sharded, bool abstain) {
-  operation.vote.exchange = operation.request.exchange =
-      sharded ? Exchange::Sharded : Exchange::Allgather;
-  operation.vote.abstain = operation.request.abstain = abstain;
-}
-
-void set_zeros(Operation& operation, int64_t step, bool negative) {
-  operation.request.step = step;
-  operation.zero_negative = negative;
-}
-
-void set_bits(Operation& operation, int64_t words, Planes ballot, Planes verdict,
-              std::optional<Planes> carry) {
-  operation.request.tensors = {{DType::Int64, {words}}};
-  operation.vote.words = words;
-  operation.vote.ballot = bits(ballot);
-  operation.vote.verdict = bits(verdict);
-  operation.vote.carries = operation.request.carries = carry.has_value();
-  if (!carry) return;
-  operation.vote.carry = pointer<Word>(carry->first);
-  operation.vote.next_carry = pointer<Word>(carry->second);
-}
-
-void set_round(Operation& operation, int64_t commits_seen, double discard_lag, int quorum) {
-  operation.request.commits_seen = commits_seen;
-  operation.request.discard_lag = discard_lag;
-  operation.request.quorum = quorum;
-}
-
-void set_gpu(Operation& operation, Gpu& gpu, Address stream) {
-  operation.request.on_gpu = true;
-  operation.gpu = &gpu;
-  operation.produced = std::make_unique<Fence>(gpu, pointer(stream));
-}
-
-py::list notes(const Operation& operation) {
-  py::list list;
-  for (const Note& note : operation.outcome.notes) {
-    list.append(py::make_tuple(py::bytes(note.text), note.ranks.list()));
-  }
-  return list;
-}
-
-void copy_result(const Operation& operation, size_t index, Address to, size_t bytes,
-                 const Kernels& kernels, Address stream) {
-  const Copy copy{pointer(to), operation.results.at(index).get(), bytes};
-  if (bytes) kernels.copy(&copy, 1, pointer(stream));
-}
-
 std::unique_ptr<Engine> make_engine(const py::dict& given, const py::dict& mpi,
                                     const Kernels& kernels) {
   Settings settings;
@@ -153,24 +79,6 @@ int nccl_version() {
 void bind_engine(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("nccl_version", &nccl_version);
-  py::class_<Operation, OperationPtr>(module, "Operation")
-      .def(py::init(&make_operation))
-      .def("set_reduction", &set_reduction)
-      .def("set_exchange", &set_exchange)
-      .def("set_zeros", &set_zeros)
-      .def("set_bits", &set_bits)
-      .def("set_round", &set_round)
-      .def("set_gpu", &set_gpu)
-      .def("set_root", [](Operation& o, int root) { o.request.root = root; })
-      .def("set_splits", [](Operation& o, std::vector<int64_t> rows) { o.request.splits = rows; })
-      .def("set_note", [](Operation& o, const py::bytes& note) { o.request.note = note; })
-      .def("set_quiet", [](Operation& o) { o.request.quiet = true; })
-      .def("done", [](const Operation& o) { return o.done.load(); })
-      .def("failure", [](const Operation& o) { return static_cast<int>(o.outcome.failure); })
-      .def("error", [](const Operation& o) { return o.outcome.error; })
-      .def("numbers", [](const Operation& o) { return o.outcome.numbers; })
-      .def("notes", &notes)
-      .def("copy_result", &copy_result, without_gil);
   py::class_<Engine>(module, "Engine")
       .def(py::init(&make_engine))
       .def("submit", &submit)

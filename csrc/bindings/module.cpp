@@ -2,5 +2,6 @@
 
 PYBIND11_MODULE(_core, module) {
   horosign::bind_kernels(module);
+  horosign::bind_operation(module);
   horosign::bind_engine(module);
 }

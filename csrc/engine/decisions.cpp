@@ -2,16 +2,12 @@
 
 namespace horosign {
 
-void Decisions::answer(int rank, Outcome outcome) {
-  answers_[rank].outcomes.push_back(std::move(outcome));
+void Decisions::answer(int rank, uint64_t id, Outcome::Details details) {
+  answers_[rank].outcomes.push_back({id, std::move(details)});
 }
 
 void Decisions::refuse(int rank, const Request& request, std::string error, Failure failure) {
-  Outcome outcome;
-  outcome.id = request.id;
-  outcome.failure = failure;
-  outcome.error = std::move(error);
-  answer(rank, std::move(outcome));
+  answer(rank, request.id, FailedOutcome{failure, std::move(error)});
 }
 
 void Decisions::launch(std::map<int, Outcome> outcomes, bool on_gpu, size_t bytes) {

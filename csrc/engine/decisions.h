@@ -21,7 +21,7 @@ class Decisions {
   explicit Decisions(size_t fusion_bytes) : fusion_bytes_(fusion_bytes) {}
 
   // Ends one rank's request without a launch.
-  void answer(int rank, Outcome outcome);
+  void answer(int rank, uint64_t id, Outcome::Details details);
   void refuse(int rank, const Request& request, std::string error,
               Failure failure = Failure::Other);
   // Numbers an operation, in one launch with the one before if both are small and run alike.

@@ -1,7 +1,6 @@
 #include "engine/matching.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "engine/words.h"
 
@@ -26,34 +25,70 @@ std::string with_shape(const std::vector<int64_t>& shape) {
   return text + "]";
 }
 
+Op op_of(const Request& request) {
+  if (request.is<MajorityVoteRequest>()) return Op::MajorityVote;
+  return request.reducing() ? request.reducing()->op : Op{};
+}
+
 std::string with_op(const Request& request) {
   static const char* const kNames[] = {"Average", "Sum",     "Adasum",      "Min",
                                        "Max",     "Product", "MajorityVote"};
-  return std::string("with op ") + kNames[static_cast<int>(request.op)];
+  return std::string("with op ") + kNames[static_cast<int>(op_of(request))];
 }
 
-std::string with_factors(const Request& request) {
-  return "with prescale_factor " + number_text(request.prescale) + " and postscale_factor " +
-         number_text(request.postscale);
+std::string with_factors(const Reducing& how) {
+  return "with prescale_factor " + number_text(how.prescale) + " and postscale_factor " +
+         number_text(how.postscale);
+}
+
+// What the members of a vote must agree on, whichever kind it is.
+struct VoteOptions {
+  Exchange exchange;
+  bool abstain, carries;
+  int64_t step;
+
+  bool operator!=(const VoteOptions& other) const {
+    return std::tie(exchange, abstain, carries, step) !=
+           std::tie(other.exchange, other.abstain, other.carries, other.step);
+  }
+};
+
+std::optional<VoteOptions> vote_options(const Request& request) {
+  if (const auto* vote = std::get_if<MajorityVoteRequest>(&request.details)) {
+    return VoteOptions{vote->exchange, vote->abstain, false, vote->step};
+  }
+  if (const auto* cast = std::get_if<CastRequest>(&request.details)) {
+    return VoteOptions{cast->exchange, cast->abstain, cast->carries, 0};
+  }
+  if (const auto* ballot = std::get_if<BallotRequest>(&request.details)) {
+    return VoteOptions{ballot->exchange, true, false, 0};
+  }
+  return std::nullopt;
 }
 
 std::string with_vote_options(const Request& request) {
+  const VoteOptions options = vote_options(request).value();
   return std::string("with exchange ") +
-         (request.exchange == Exchange::Sharded ? "'sharded'" : "'allgather'") + ", abstain " +
-         (request.abstain ? "True" : "False") + (request.carries ? ", a carry" : "") +
-         " and step " + std::to_string(request.step);
+         (options.exchange == Exchange::Sharded ? "'sharded'" : "'allgather'") + ", abstain " +
+         (options.abstain ? "True" : "False") + (options.carries ? ", a carry" : "") +
+         " and step " + std::to_string(options.step);
 }
 
+std::string with_words(const Request& request) {
+  return with_shape({static_cast<int64_t>(request.bytes() / sizeof(Word))});
+}
+
+// Both are of one kind. Once their ops agree, their details are of one type too.
 std::optional<Difference> compare(const Request& a, const Request& b) {
   const auto differ = [&](auto describe, const char* remedy) {
     return Difference{describe(a), describe(b), remedy};
   };
-  if (a.op != b.op) return differ(with_op, "op");
+  if (op_of(a) != op_of(b)) return differ(with_op, "op");
   if (a.tensors.size() != b.tensors.size()) {
     return differ([](auto& r) { return "with " + std::to_string(r.tensors.size()) + " tensors"; },
                   "number of tensors");
   }
-  const int free_dimensions = a.kind == Kind::Allgather || a.kind == Kind::Alltoall;
+  const int free_dimensions = a.is<AllgatherRequest, AlltoallRequest>();
   for (int i = 0; i < static_cast<int>(a.tensors.size()); ++i) {
     const TensorType &x = a.tensors[i], &y = b.tensors[i];
     if (x.dtype != y.dtype) return Difference{as_dtype(x.dtype), as_dtype(y.dtype), "dtype", i};
@@ -64,19 +99,21 @@ std::optional<Difference> compare(const Request& a, const Request& b) {
                         free_dimensions ? "shape past dimension 0" : "shape", i};
     }
   }
+  if (a.is<CastRequest, BallotRequest>() && a.bytes() != b.bytes())
+    return differ(with_words, "shape");
   if (a.on_gpu != b.on_gpu) {
     return differ([](auto& r) { return r.on_gpu ? "on CUDA" : "on the CPU"; }, "kind of device");
   }
-  if (a.prescale != b.prescale || a.postscale != b.postscale) {
-    return differ(with_factors, "pair of factors");
+  if (const Reducing *x = a.reducing(), *y = b.reducing();
+      x && (x->prescale != y->prescale || x->postscale != y->postscale)) {
+    return Difference{with_factors(*x), with_factors(*y), "pair of factors"};
   }
-  if (a.root != b.root) {
-    return differ([](auto& r) { return "with root_rank " + std::to_string(r.root); }, "root_rank");
+  const auto root = [](const Request& r) { return std::get<BroadcastRequest>(r.details).root; };
+  if (a.is<BroadcastRequest>() && root(a) != root(b)) {
+    return differ([&](auto& r) { return "with root_rank " + std::to_string(root(r)); },
+                  "root_rank");
   }
-  if (std::tie(a.exchange, a.abstain, a.carries, a.step) !=
-      std::tie(b.exchange, b.abstain, b.carries, b.step)) {
-    return differ(with_vote_options, "choice of these");
-  }
+  if (vote_options(a) != vote_options(b)) return differ(with_vote_options, "choice of these");
   return std::nullopt;
 }
 
@@ -88,41 +125,43 @@ std::string submitted(int rank, const Request& request, int64_t tensor) {
 
 }  // namespace
 
-Outcome find_fault(const Requests& requests) {
-  Outcome fault;
+std::optional<FailedOutcome> find_fault(const Requests& requests) {
+  std::optional<FailedOutcome> fault;
   const auto& [first_rank, first] = *requests.begin();
   for (const auto& [rank, request] : requests) {
     if (const auto difference = compare(request, first)) {
-      fault.failure = Failure::Mismatch;
-      fault.error = submitted(rank, request, difference->tensor) + difference->theirs + ", rank " +
-                    std::to_string(first_rank) + " " + difference->ours + "; use one " +
-                    difference->remedy + " on all ranks";
-      return fault;
+      return FailedOutcome{Failure::Mismatch,
+                           submitted(rank, request, difference->tensor) + difference->theirs +
+                               ", rank " + std::to_string(first_rank) + " " + difference->ours +
+                               "; use one " + difference->remedy + " on all ranks"};
     }
-    if (request.nonfinite >= 0 && fault.failure == Failure::None) {
-      fault.failure = Failure::NonFinite;
-      fault.error = submitted(rank, request, request.nonfinite) +
-                    "with a NaN or an infinity, which a sign would hide; no tensor was changed, "
-                    "so skip this vote or replace those values (torch.nan_to_num)";
+    const auto* vote = std::get_if<MajorityVoteRequest>(&request.details);
+    if (vote && vote->nonfinite >= 0 && !fault) {
+      fault = {Failure::NonFinite,
+               submitted(rank, request, vote->nonfinite) +
+                   "with a NaN or an infinity, which a sign would hide; no tensor was changed, "
+                   "so skip this vote or replace those values (torch.nan_to_num)"};
     }
   }
   return fault;
 }
 
-std::vector<Note> gather_notes(const Requests& requests) {
-  std::vector<Note> notes;
+std::vector<Report> gather_reports(const Requests& requests) {
+  std::vector<Report> reports;
   std::map<std::string_view, size_t> places;
   for (const auto& [rank, request] : requests) {
-    const auto [place, is_new] = places.emplace(request.note, notes.size());
-    if (is_new) notes.push_back({request.note, {}});
-    notes[place->second].ranks.add(rank);
+    const std::string& text = *request.report();
+    const auto [place, is_new] = places.emplace(text, reports.size());
+    if (is_new) reports.push_back({text, {}});
+    reports[place->second].ranks.add(rank);
   }
-  if (notes.size() == 1 && notes[0].text.empty()) notes.clear();
-  return notes;
+  if (reports.size() == 1 && reports[0].text.empty()) reports.clear();
+  return reports;
 }
 
 std::string match_key(const Request& request) {
-  return static_cast<char>(request.kind) + std::to_string(request.count) + ' ' +
+  const Kind kind = request.is_of_rounds() ? Kind::Ballot : request.kind();
+  return static_cast<char>(kind) + std::to_string(request.count) + ' ' +
          std::to_string(request.name.size()) + ' ' + request.name + request.members.bits;
 }
 

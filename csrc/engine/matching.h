@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
 #include "engine/messages.h"
 
@@ -9,13 +10,14 @@ namespace horosign {
 
 using Requests = std::map<int, Request>;  // By rank.
 
-// An outcome with a failure and its reason, or with none.
-Outcome find_fault(const Requests& requests);
+// Why the operation must not run, if there is a reason.
+std::optional<FailedOutcome> find_fault(const Requests& requests);
 
-// The distinct notes; none if all are empty.
-std::vector<Note> gather_notes(const Requests& requests);
+// The distinct reports, of requests that have one; none if all are empty.
+std::vector<Report> gather_reports(const Requests& requests);
 
-// Equal for two requests exactly when they are for the same operation.
+// Equal for two requests exactly when they are for the same operation, or the same series of
+// rounds.
 std::string match_key(const Request& request);
 
 }  // namespace horosign

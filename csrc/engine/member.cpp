@@ -43,7 +43,7 @@ Member::Pace Member::cycle(Orders orders, std::vector<OperationPtr>& ended) {
   } catch (const Fatal& fatal) {
     fail(fatal.failure, fatal.what());
   } catch (const LinkError& error) {
-    fail(Failure::RankLost,
+    fail(Failure::RankDied,
          (error.peer == kAnyPeer ? "a rank" : rank_on_host(settings_, error.peer)) +
              " is lost: " + error.what());
   } catch (const std::exception& error) {
@@ -57,8 +57,7 @@ Member::Pace Member::cycle(Orders orders, std::vector<OperationPtr>& ended) {
   // Not before, or work still queued on the GPU could overwrite a tensor that its owner restores.
   while (closed_ && fault_ && !open_.empty()) {
     const OperationPtr operation = open_.begin()->second;
-    operation->outcome.failure = fault_->failure;
-    operation->outcome.error = fault_->error;
+    operation->outcome.details = FailedOutcome{fault_->failure, fault_->error};
     ended_.push_back(operation);
     open_.erase(open_.begin());
   }
@@ -134,7 +133,10 @@ void Member::on(int, Decide& message) {
     std::vector<OperationPtr> operations, ballots;
     for (Outcome& outcome : launch.outcomes) {
       Operation& operation = *operations.emplace_back(match(outcome.id));
-      if (outcome.ballot_id) operation.vote = ballots.emplace_back(match(outcome.ballot_id))->vote;
+      const auto* verdict = std::get_if<VerdictOutcome>(&outcome.details);
+      if (verdict && verdict->ballot_id) {
+        operation.bits.ballot = ballots.emplace_back(match(verdict->ballot_id))->bits.ballot;
+      }
       operation.outcome = std::move(outcome);
     }
     if (launch.number == 0) {
@@ -180,10 +182,10 @@ void Member::end(OperationPtr operation) {
     const std::string name = label(operation->request);
     const int64_t submitted = microseconds(operation->submitted_at);
     const int64_t matched = microseconds(operation->matched_at);
-    if (operation->request.kind != Kind::Verdict) {
+    if (!operation->request.is<VerdictRequest>()) {
       spans_.push_back({name, "wait", submitted, matched - submitted});
     }
-    if (operation->request.kind != Kind::Barrier) {
+    if (!operation->request.is<BarrierRequest>()) {
       spans_.push_back({name, "exchange", matched, microseconds(Clock::now()) - matched});
     }
   }

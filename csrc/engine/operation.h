@@ -9,6 +9,13 @@
 
 namespace horosign {
 
+// The memory of a ballot that an optimizer has packed, and for a cast that of its tally.
+struct PackedBits {
+  Bits ballot{}, verdict{};
+  const Word* carry = nullptr;
+  Word* next_carry = nullptr;
+};
+
 // The submitter fills in the first part, holds the memory until `done`, and only then reads the
 // results. In between, the operation belongs to the engine.
 struct Operation {
@@ -18,14 +25,14 @@ struct Operation {
   std::vector<const void*> inputs;
   std::vector<void*> outputs;
   bool zero_negative = false;  // How this rank's zeros vote in a one-bit majority vote.
-  Vote vote{};                 // The memory of a Cast, or of a Ballot's ballot.
+  PackedBits bits;
   Gpu* gpu = nullptr;
   std::unique_ptr<Fence> produced;  // On a GPU: when the memory is ready for the engine.
 
   std::atomic<bool> done{false};
   Outcome outcome;
   // What the engine made because its size was not known: each tensor of an allgather or alltoall,
-  // or the two planes of a Verdict.
+  // or the two planes of a verdict.
   std::vector<Buffer> results;
 
   std::atomic<bool> matched{false};

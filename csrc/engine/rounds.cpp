@@ -5,22 +5,27 @@
 #include "engine/words.h"
 
 namespace horosign {
+namespace {
+
+const BallotRequest& as_ballot(const Request& request) {
+  return std::get<BallotRequest>(request.details);
+}
+
+}  // namespace
 
 void Rounds::submit(int rank, Request request, Decisions& decisions) {
-  if (request.kind == Kind::Flush && request.quiet) return withdraw(rank, request.id, decisions);
+  if (request.is<WithdrawalRequest>()) return withdraw(rank, request.id, decisions);
   if (ballots_.empty() && flushes_.empty()) since_ = Clock::now();
-  if (request.kind == Kind::Verdict) {
+  if (request.is<VerdictRequest>()) {
     verdicts_[rank].push_back(std::move(request));
-  } else if (request.kind == Kind::Flush) {
+  } else if (request.is<FlushRequest>()) {
     flushes_[rank] = std::move(request);
   } else if (ballots_.count(rank)) {
     decisions.refuse(rank, request, label(request) + " came while this rank's last one waits");
-  } else if (all_commits_ - commits_[rank] - request.commits_seen >= request.discard_lag) {
+  } else if (all_commits_ - commits_[rank] - as_ballot(request).commits_seen >=
+             as_ballot(request).discard_lag) {
     ++discards_[rank];
-    Outcome discarded;
-    discarded.id = request.id;
-    discarded.numbers = {1};
-    decisions.answer(rank, std::move(discarded));
+    decisions.answer(rank, request.id, DiscardedOutcome{});
   } else {
     ++all_commits_;
     ++commits_[rank];
@@ -34,7 +39,7 @@ void Rounds::submit(int rank, Request request, Decisions& decisions) {
 
 bool Rounds::has_quorum() const {
   if (ballots_.empty()) return false;
-  const size_t quorum = ballots_.begin()->second.quorum;
+  const size_t quorum = as_ballot(ballots_.begin()->second).quorum;
   // A rank that has flushed casts no more, but its last ballot may be in this round.
   size_t voters = members_.size();
   for (const auto& [rank, flush] : flushes_) voters -= !ballots_.count(rank);
@@ -56,24 +61,22 @@ uint64_t Rounds::take_verdict_id(int rank) {
   return id;
 }
 
-void Rounds::add_discards(Outcome& outcome) {
-  for (const int rank : members_) outcome.numbers.push_back(discards_[rank]);
+std::vector<int64_t> Rounds::discards_by_member() {
+  std::vector<int64_t> discards;
+  for (const int rank : members_) discards.push_back(discards_[rank]);
+  return discards;
 }
 
 void Rounds::withdraw(int rank, uint64_t id, Decisions& decisions) {
   ++withdrawn_;
-  Outcome end;
-  while (!verdicts_[rank].empty()) {
-    end.id = take_verdict_id(rank);
-    decisions.answer(rank, end);
-  }
-  end.id = id;
-  decisions.answer(rank, std::move(end));
+  while (!verdicts_[rank].empty())
+    decisions.answer(rank, take_verdict_id(rank), NoVerdictOutcome{});
+  decisions.answer(rank, id, PlainOutcome{});
 }
 
 void Rounds::close_round(Decisions& decisions) {
-  const Outcome fault = find_fault(ballots_);
-  if (fault.failure != Failure::None) return refuse_all(fault.error, decisions, fault.failure);
+  if (const auto fault = find_fault(ballots_))
+    return refuse_all(fault->error, decisions, fault->failure);
   const Request& first = ballots_.begin()->second;
   for (const int rank : members_) {
     if (verdicts_[rank].front().on_gpu == first.on_gpu) continue;
@@ -82,29 +85,24 @@ void Rounds::close_round(Decisions& decisions) {
                           label(first) + " on different kinds of device; use one on all ranks",
                       decisions, Failure::Mismatch);
   }
-  Outcome shared;
-  shared.notes = gather_notes(ballots_);  // These also tell who the voters are.
-  shared.numbers = {first.tensors.at(0).numel(), static_cast<int64_t>(first.exchange)};
+  const VerdictOutcome shared{
+      as_ballot(first).words, as_ballot(first).exchange, gather_reports(ballots_), 0, {}};
   std::map<int, Outcome> outcomes;
   for (const int rank : members_) {
-    Outcome& outcome = outcomes[rank] = shared;
-    outcome.id = take_verdict_id(rank);
-    if (ballots_.count(rank)) outcome.ballot_id = ballots_[rank].id;
-    if (rank == members_.front()) add_discards(outcome);
+    VerdictOutcome own = shared;
+    if (ballots_.count(rank)) own.ballot_id = ballots_[rank].id;
+    if (rank == members_.front()) own.discards = discards_by_member();
+    outcomes[rank] = {take_verdict_id(rank), std::move(own)};
   }
-  decisions.launch(std::move(outcomes), first.on_gpu, first.tensors[0].bytes());
+  decisions.launch(std::move(outcomes), first.on_gpu, first.bytes());
   ballots_.clear();
   since_ = Clock::now();
 }
 
 void Rounds::end_flush(Decisions& decisions) {
   for (const auto& [rank, flush] : flushes_) {
-    Outcome end;
-    end.id = take_verdict_id(rank);
-    decisions.answer(rank, end);
-    end.id = flush.id;
-    add_discards(end);
-    decisions.answer(rank, std::move(end));
+    decisions.answer(rank, take_verdict_id(rank), NoVerdictOutcome{});
+    decisions.answer(rank, flush.id, FlushOutcome{discards_by_member()});
   }
   flushes_.clear();
 }

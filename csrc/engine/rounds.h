@@ -11,8 +11,8 @@ namespace horosign {
 // Every member keeps some Verdict requests submitted, each of which takes the next verdict; one
 // that has none left is as far behind as it may be, and holds the others up. A Ballot is discarded
 // at once or joins the open round. When every member has sent Flush and no ballot is left, each
-// one's next Verdict ends without a launch, to mark the end. A quiet Flush instead withdraws its
-// sender for good, and ends the Verdicts that it has left.
+// one's next Verdict ends without a launch, to mark the end. A Withdrawal instead takes its
+// sender out for good, and ends the Verdicts that it has left.
 class Rounds {
  public:
   explicit Rounds(const RankSet& members) : members_(members.list()) {}
@@ -32,7 +32,7 @@ class Rounds {
   void end_flush(Decisions& decisions);
   void withdraw(int rank, uint64_t id, Decisions& decisions);
   uint64_t take_verdict_id(int rank);
-  void add_discards(Outcome& outcome);
+  std::vector<int64_t> discards_by_member();
 
   std::vector<int> members_;
   std::map<int, std::deque<Request>> verdicts_;

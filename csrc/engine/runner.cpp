@@ -43,7 +43,8 @@ GpuLanes& Runner::gpu_lanes(Gpu& gpu) {
 
 // A vote is packed before it is requested, so that a NaN stops it before any tensor changes.
 void Runner::prepare(OperationPtr operation) {
-  if (operation->request.op != Op::MajorityVote) return prepared.push_back(std::move(operation));
+  if (!operation->request.is<MajorityVoteRequest>())
+    return prepared.push_back(std::move(operation));
   const size_t count = operation->request.tensors.size();
   if (!operation->gpu) {
     const Clock::time_point began = Clock::now();
@@ -69,7 +70,8 @@ void Runner::prepare(OperationPtr operation) {
 void Runner::packed(OperationPtr operation, const int32_t* flags) {
   const int32_t* end = flags + operation->request.tensors.size();
   const int32_t* flagged = std::find(flags, end, 1);
-  if (flagged != end) operation->request.nonfinite = flagged - flags;
+  if (flagged != end)
+    std::get<MajorityVoteRequest>(operation->request.details).nonfinite = flagged - flags;
   prepared.push_back(std::move(operation));
 }
 
@@ -83,9 +85,8 @@ void Runner::launch(uint64_t number, RankSet ranks, std::vector<OperationPtr> op
   run.ballots = std::move(ballots);
   for (const OperationPtr& operation : run.operations) {
     // Only what is the same on every member may count, as the route depends on it.
-    const Kind kind = operation->request.kind;
-    if (kind == Kind::Allgather || kind == Kind::Alltoall) continue;
-    for (const TensorType& tensor : operation->request.tensors) run.bytes += tensor.bytes();
+    const Request& request = operation->request;
+    if (!request.is<AllgatherRequest, AlltoallRequest>()) run.bytes += request.bytes();
   }
 }
 
@@ -109,8 +110,7 @@ bool Runner::start(Run& run, bool only_nccl_before) {
       for (const OperationPtr& operation : *operations) {
         operation->produced->hold(gpu_->stream().handle);
         if (route.transport) continue;
-        operation->outcome.failure = Failure::Other;
-        operation->outcome.error = route.refusal;
+        operation->outcome.details = FailedOutcome{Failure::Other, route.refusal};
       }
     }
     if (!route.transport) return true;

@@ -9,27 +9,44 @@ namespace {
 
 // A joined rank is simply left out of these: to a sum, that is the same as adding zeros.
 bool goes_on_without_joined(const Request& request) {
-  return request.kind == Kind::Barrier ||
-         (request.kind == Kind::Allreduce && request.op != Op::MajorityVote);
+  return request.is<BarrierRequest, AllreduceRequest>();
 }
 
 size_t payload_bytes(const Request& request) {
+  if (!request.is<MajorityVoteRequest>()) return request.bytes();
   size_t bytes = 0;
-  for (const TensorType& tensor : request.tensors) {
-    bytes += request.op == Op::MajorityVote ? tensor.numel() / 4 : tensor.bytes();
-  }
+  for (const TensorType& tensor : request.tensors) bytes += tensor.numel() / 4;
   return bytes;
+}
+
+// What every member is told alike about requests that fit together.
+Outcome::Details shared_details(const Requests& requests) {
+  const Request& first = requests.begin()->second;
+  if (first.report()) return ReportsOutcome{gather_reports(requests)};
+  if (!first.is<AllgatherRequest>()) return PlainOutcome{};
+  RowsOutcome gathered;
+  for (size_t i = 0; i < first.tensors.size(); ++i) {
+    for (const auto& [rank, request] : requests) {
+      gathered.rows.push_back(request.tensors[i].shape.at(0));
+    }
+  }
+  return gathered;
+}
+
+RowsOutcome alltoall_rows(const Requests& requests, size_t position) {
+  RowsOutcome received;
+  for (const auto& [sender, request] : requests) {
+    received.rows.push_back(std::get<AlltoallRequest>(request.details).splits.at(position));
+  }
+  return received;
 }
 
 }  // namespace
 
 void Sequencer::submit(int rank, Request request) {
   serves_others_ = serves_others_ || !request.members.has(0);
-  const Kind kind = request.kind;
-  if (kind == Kind::Ballot || kind == Kind::Verdict || kind == Kind::Flush) {
-    request.kind = Kind::Ballot;
+  if (request.is_of_rounds()) {
     const auto place = rounds_.try_emplace(match_key(request), request.members).first;
-    request.kind = kind;
     place->second.submit(rank, std::move(request), decisions_);
     check_members(place->second);
     if (place->second.all_withdrawn()) rounds_.erase(place);
@@ -41,18 +58,16 @@ void Sequencer::submit(int rank, Request request) {
   if (entry.requests.count(rank)) {
     return decisions_.refuse(rank, request, label(request) + " is already in flight on this rank");
   }
+  const bool joins = request.is<JoinRequest>();
   entry.requests[rank] = std::move(request);
-  if (kind != Kind::Join) {
+  if (!joins) {
     if (settle(entry)) entries_.erase(place);
     return;
   }
   joined_.insert(rank);
   if (entry.requests.size() == entry.members.size()) {
     for (const auto& [member, join] : entry.requests) {
-      Outcome outcome;
-      outcome.id = join.id;
-      outcome.numbers = {rank};
-      decisions_.answer(member, std::move(outcome));
+      decisions_.answer(member, join.id, JoinOutcome{rank});
     }
     entries_.erase(place);
   }
@@ -103,7 +118,7 @@ bool Sequencer::settle(Entry& entry) {
       if (!error.empty()) {
         for (const auto& [rank, request] : entry.requests) {
           decisions_.refuse(rank, request, error);
-          if (request.kind == Kind::Join) joined_.erase(rank);
+          if (request.is<JoinRequest>()) joined_.erase(rank);
         }
         return true;
       }
@@ -116,35 +131,21 @@ bool Sequencer::settle(Entry& entry) {
 
 void Sequencer::decide(const Requests& requests) {
   const Request& first = requests.begin()->second;
-  Outcome shared = find_fault(requests);
-  const bool launches = shared.failure == Failure::None && first.kind != Kind::Barrier;
-  shared.notes = gather_notes(requests);
-  if (launches && first.kind == Kind::Allgather) {
-    for (size_t i = 0; i < first.tensors.size(); ++i) {
-      for (const auto& [rank, request] : requests) {
-        shared.numbers.push_back(request.tensors[i].shape.at(0));
-      }
-    }
+  const std::optional<FailedOutcome> fault = find_fault(requests);
+  const Outcome::Details shared = fault ? *fault : shared_details(requests);
+  if (fault || first.is<BarrierRequest>()) {
+    for (const auto& [rank, request] : requests) decisions_.answer(rank, request.id, shared);
+    return;
   }
   std::map<int, Outcome> outcomes;
   size_t bytes = 0, position = 0;
   for (const auto& [rank, request] : requests) {
-    Outcome outcome = shared;
-    outcome.id = request.id;
-    if (!launches) {
-      decisions_.answer(rank, std::move(outcome));
-      continue;
-    }
-    if (first.kind == Kind::Alltoall) {
-      for (const auto& [sender, theirs] : requests) {
-        outcome.numbers.push_back(theirs.splits.at(position));
-      }
-    }
-    outcomes[rank] = std::move(outcome);
+    outcomes[rank] = {request.id,
+                      first.is<AlltoallRequest>() ? alltoall_rows(requests, position) : shared};
     bytes = std::max(bytes, payload_bytes(request));
     ++position;
   }
-  if (launches) decisions_.launch(std::move(outcomes), first.on_gpu, bytes);
+  decisions_.launch(std::move(outcomes), first.on_gpu, bytes);
 }
 
 std::vector<Wait> Sequencer::waits() const {
@@ -161,7 +162,7 @@ std::vector<Wait> Sequencer::waits() const {
       }
     }
     // Ranks with more data may rightly work on for hours while the others have joined.
-    if (first.kind == Kind::Join) wait.since = std::max(wait.since, decisions_.last_decided());
+    if (first.is<JoinRequest>()) wait.since = std::max(wait.since, decisions_.last_decided());
   }
   for (const auto& [key, rounds] : rounds_) rounds.list_waits(waits);
   std::sort(waits.begin(), waits.end(), [](auto& a, auto& b) { return a.since < b.since; });

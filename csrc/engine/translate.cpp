@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "collectives/dense.h"
+#include "engine/words.h"
 
 namespace horosign {
 namespace {
@@ -47,86 +48,127 @@ void for_each_bucket(const Operation& operation, Kernel kernel) {
   }
 }
 
-void add_majority_vote(Program& program, Operation& operation) {
-  const Request& request = operation.request;
-  const int64_t words = vote_words(request);
-  if (words == 0) return;
-  const bool ties = verdict_can_be_zero(program.size(), request.abstain, false);
-  const Vote vote{request.exchange, words, request.abstain,
-                  planes_at(operation.packed.get(), words, request.abstain),
-                  planes_at(program.scratch(planes_bytes(words, ties)), words, ties)};
-  exchange_ballots(program, vote, all_positions(program));
-  program.after(1, [&lane = program.lane(), &operation, verdict = vote.verdict] {
-    for_each_bucket(operation, [&](const Bucket& bucket, size_t) {
-      lane.kernels.unpack(bucket, verdict, lane.stream);
-    });
-  });
-}
-
-void add_verdict(Program& program, Operation& operation, const std::vector<int>& ranks) {
-  const int64_t words = operation.outcome.numbers.at(0);
-  operation.results = {program.lane().pool.take(planes_bytes(words, true))};
-  std::vector<int> voters;
-  for (const Note& note : operation.outcome.notes) {
-    for (const int rank : note.ranks.list()) voters.push_back(position_of(rank, ranks));
-  }
-  exchange_ballots(program,
-                   {static_cast<Exchange>(operation.outcome.numbers.at(1)), words, true,
-                    operation.vote.ballot, planes_at(operation.results[0].get(), words, true)},
-                   voters);
-}
-
-Reduction reduction(const Operation& operation, size_t i) {
+Reduction reduction(const Operation& operation, const Reducing& asked, size_t i) {
   const Request& request = operation.request;
   Reduction how{};
   how.output = operation.outputs[i];
   how.numel = request.tensors[i].numel();
   how.dtype = request.tensors[i].dtype;
-  how.op = request.op == Op::Min       ? ReduceOp::Min
-           : request.op == Op::Max     ? ReduceOp::Max
-           : request.op == Op::Product ? ReduceOp::Product
-                                       : ReduceOp::Sum;
-  how.prescale = request.prescale;
-  how.postscale = request.postscale;
+  how.op = asked.op == Op::Min       ? ReduceOp::Min
+           : asked.op == Op::Max     ? ReduceOp::Max
+           : asked.op == Op::Product ? ReduceOp::Product
+                                     : ReduceOp::Sum;
+  how.prescale = asked.prescale;
+  how.postscale = asked.postscale;
   // Joined ranks are members too.
-  if (request.op == Op::Average) how.divisor = static_cast<int>(request.members.list().size());
+  if (asked.op == Op::Average) how.divisor = static_cast<int>(request.members.list().size());
   return how;
 }
 
-void add_tensor(Program& program, Operation& operation, size_t i, int root, bool direct) {
-  const Request& request = operation.request;
-  const TensorType& tensor = request.tensors[i];
-  if (request.kind == Kind::Allreduce) {
-    return allreduce(program, operation.inputs[i], reduction(operation, i), direct);
-  }
-  if (request.kind == Kind::Broadcast) {
-    return broadcast(program, operation.outputs[i], tensor.bytes(), root,
-                     direct || program.size() == 2);
-  }
-  if (request.kind == Kind::Reducescatter) {
-    const Parts rows = Parts::even(tensor.shape[0], program.size());
-    return reducescatter(program, operation.inputs[i], rows.times(tensor.row_elements()),
-                         reduction(operation, i));
-  }
-  const int64_t row_bytes = tensor.row_elements() * element_bytes(tensor.dtype);
-  const auto rows = operation.outcome.numbers.begin() + i * program.size();
-  const Parts received = Parts(std::vector<int64_t>(rows, rows + program.size())).times(row_bytes);
-  void* output = operation.results.emplace_back(program.lane().pool.take(received.total())).get();
-  if (request.kind == Kind::Allgather) {
-    allgather(program, operation.inputs[i], output, received);
-  } else {
-    alltoall(program, operation.inputs[i], Parts(request.splits).times(row_bytes), output,
-             received);
-  }
+int64_t row_bytes(const TensorType& tensor) {
+  return tensor.row_elements() * element_bytes(tensor.dtype);
 }
+
+// Adds an operation to a program, by the type of its request.
+struct Adder {
+  Program& program;
+  Operation& operation;
+  const std::vector<int>& ranks;
+  bool direct;
+  const std::vector<TensorType>& tensors = operation.request.tensors;
+
+  void operator()(const AllreduceRequest& request) const {
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      allreduce(program, operation.inputs[i], reduction(operation, request.how, i), direct);
+    }
+  }
+
+  void operator()(const MajorityVoteRequest& request) const {
+    const int64_t words = vote_words(operation.request);
+    if (words == 0) return;
+    const bool ties = verdict_can_be_zero(program.size(), request.abstain, false);
+    const Vote vote{request.exchange, words, request.abstain,
+                    planes_at(operation.packed.get(), words, request.abstain),
+                    planes_at(program.scratch(planes_bytes(words, ties)), words, ties)};
+    exchange_ballots(program, vote, all_positions(program));
+    program.after(1, [&lane = program.lane(), &operation = operation, verdict = vote.verdict] {
+      for_each_bucket(operation, [&](const Bucket& bucket, size_t) {
+        lane.kernels.unpack(bucket, verdict, lane.stream);
+      });
+    });
+  }
+
+  void operator()(const AllgatherRequest&) const {
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const Parts received = received_bytes(i);
+      allgather(program, operation.inputs[i], add_result(received.total()), received);
+    }
+  }
+
+  void operator()(const BroadcastRequest& request) const {
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      broadcast(program, operation.outputs[i], tensors[i].bytes(), position_of(request.root, ranks),
+                direct || program.size() == 2);
+    }
+  }
+
+  void operator()(const AlltoallRequest& request) const {
+    const Parts received = received_bytes(0);
+    alltoall(program, operation.inputs.at(0), Parts(request.splits).times(row_bytes(tensors.at(0))),
+             add_result(received.total()), received);
+  }
+
+  void operator()(const ReducescatterRequest& request) const {
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const Parts rows = Parts::even(tensors[i].shape[0], program.size());
+      reducescatter(program, operation.inputs[i], rows.times(tensors[i].row_elements()),
+                    reduction(operation, request.how, i));
+    }
+  }
+
+  void operator()(const CastRequest& request) const {
+    const PackedBits& bits = operation.bits;
+    exchange_ballots(program,
+                     {request.exchange, request.words, request.abstain, bits.ballot, bits.verdict,
+                      request.carries, bits.carry, bits.next_carry},
+                     all_positions(program));
+  }
+
+  void operator()(const VerdictRequest&) const {
+    const auto& round = std::get<VerdictOutcome>(operation.outcome.details);
+    const Bits verdict = planes_at(add_result(planes_bytes(round.words, true)), round.words, true);
+    std::vector<int> voters;
+    for (const Report& report : round.reports) {
+      for (const int rank : report.ranks.list()) voters.push_back(position_of(rank, ranks));
+    }
+    exchange_ballots(program, {round.exchange, round.words, true, operation.bits.ballot, verdict},
+                     voters);
+  }
+
+  // The sequencer answers the rest itself.
+  template <typename Other>
+  void operator()(const Other&) const {
+    throw std::logic_error(label(operation.request) + " was launched, but has nothing to send");
+  }
+
+  Parts received_bytes(size_t tensor) const {
+    const auto& outcome = std::get<RowsOutcome>(operation.outcome.details);
+    return Parts(outcome.of_tensor(tensor, program.size())).times(row_bytes(tensors.at(tensor)));
+  }
+
+  std::byte* add_result(size_t bytes) const {
+    return operation.results.emplace_back(program.lane().pool.take(bytes)).get();
+  }
+};
 
 }  // namespace
 
 void pack_vote(Operation& operation, const Lane& lane, int32_t* nonfinite) {
   const int64_t words = vote_words(operation.request);
   if (words == 0) return;
-  operation.packed = lane.pool.take(planes_bytes(words, operation.request.abstain));
-  const Bits ballot = planes_at(operation.packed.get(), words, operation.request.abstain);
+  const bool abstain = std::get<MajorityVoteRequest>(operation.request.details).abstain;
+  operation.packed = lane.pool.take(planes_bytes(words, abstain));
+  const Bits ballot = planes_at(operation.packed.get(), words, abstain);
   for_each_bucket(operation, [&](const Bucket& bucket, size_t first) {
     lane.kernels.cast(bucket, ballot, nonfinite + first, lane.stream);
   });
@@ -134,16 +176,8 @@ void pack_vote(Operation& operation, const Lane& lane, int32_t* nonfinite) {
 
 void add_to_program(Program& program, Operation& operation, const std::vector<int>& ranks,
                     size_t launch_bytes) {
-  const Request& request = operation.request;
-  if (request.kind == Kind::Verdict) return add_verdict(program, operation, ranks);
-  if (request.kind == Kind::Cast) {
-    return exchange_ballots(program, operation.vote, all_positions(program));
-  }
-  if (request.op == Op::MajorityVote) return add_majority_vote(program, operation);
   const bool direct = launch_bytes * (program.size() - 1) <= kMaxDirectBytes;
-  for (size_t i = 0; i < request.tensors.size(); ++i) {
-    add_tensor(program, operation, i, position_of(request.root, ranks), direct);
-  }
+  std::visit(Adder{program, operation, ranks, direct}, operation.request.details);
 }
 
 }  // namespace horosign

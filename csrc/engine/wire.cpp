@@ -1,4 +1,5 @@
-// Control messages as bytes: numbers in seven-bit groups, and lists behind their length.
+// Control messages as bytes: numbers in seven-bit groups, lists behind their length, and variants
+// behind their index.
 #include <cstring>
 #include <limits>
 #include <stdexcept>
@@ -11,9 +12,8 @@ namespace {
 
 constexpr auto last(DType) { return DType::Bool; }
 constexpr auto last(Exchange) { return Exchange::Sharded; }
-constexpr auto last(Kind) { return Kind::Flush; }
-constexpr auto last(Op) { return Op::MajorityVote; }
-constexpr auto last(Failure) { return Failure::RankLost; }
+constexpr auto last(Op) { return Op::Product; }
+constexpr auto last(Failure) { return Failure::RankDied; }
 constexpr auto last(Stage) { return Stage::Closed; }
 
 class Writer {
@@ -48,6 +48,12 @@ class Writer {
   void operator()(std::vector<T>& list) {
     number(list.size());
     for (T& item : list) (*this)(item);
+  }
+
+  template <typename... T>
+  void operator()(std::variant<T...>& one) {
+    number(one.index());
+    std::visit(*this, one);
   }
 
   void number(uint64_t value) {
@@ -97,6 +103,16 @@ class Reader {
     for (size_t left = length(); left > 0; --left) (*this)(list.emplace_back());
   }
 
+  template <typename... T>
+  void operator()(std::variant<T...>& one) {
+    const uint64_t index = number(sizeof...(T) - 1);
+    uint64_t next = 0;
+    ((next++ == index ? (*this)(one.template emplace<T>()) : void()), ...);
+  }
+
+  void require_end() const { require(bytes_.empty()); }
+
+ private:
   uint64_t number(uint64_t most) {
     uint64_t value = 0;
     for (int shift = 0;; shift += 7) {
@@ -112,18 +128,6 @@ class Reader {
     return value;
   }
 
-  template <size_t Index = 0>
-  Control alternative(size_t index) {
-    if constexpr (Index + 1 < std::variant_size_v<Control>) {
-      if (index != Index) return alternative<Index + 1>(index);
-    }
-    std::variant_alternative_t<Index, Control> message;
-    (*this)(message);
-    require(bytes_.empty());
-    return message;
-  }
-
- private:
   size_t length() {
     const uint64_t items = number(~uint64_t{0});
     require(items <= bytes_.size());
@@ -141,14 +145,16 @@ class Reader {
 
 std::string encode(Control message) {
   Writer writer;
-  writer.number(message.index());
-  std::visit(writer, message);
+  writer(message);
   return std::move(writer.bytes);
 }
 
 Control decode(std::string_view bytes) {
   Reader reader(bytes);
-  return reader.alternative(reader.number(std::variant_size_v<Control> - 1));
+  Control message;
+  reader(message);
+  reader.require_end();
+  return message;
 }
 
 }  // namespace horosign

@@ -9,8 +9,9 @@ std::string label(const Request& request) {
   static const char* const kKinds[] = {"allreduce",     "allgather", "broadcast", "alltoall",
                                        "reducescatter", "barrier",   "join",      "cast",
                                        "ballot",        "verdict",   "flush"};
-  const std::string kind =
-      request.op == Op::MajorityVote ? "majority_vote" : kKinds[static_cast<int>(request.kind)];
+  const std::string kind = request.is<MajorityVoteRequest>()
+                               ? "majority_vote"
+                               : kKinds[static_cast<int>(request.kind())];
   if (request.count < 0) return kind + " '" + request.name + "'";
   if (request.name.empty()) return kind + " #" + std::to_string(request.count);
   return request.name;

@@ -61,7 +61,7 @@ def join(device: int = -1) -> int:
         Kind.JOIN,
         session.everyone,
         Own("join()"),
-        finish=lambda operation: operation.numbers()[0],
+        finish=lambda operation: operation.last_rank(),
         wake=False,
     ).wait()
     session.end_join()

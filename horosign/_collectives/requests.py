@@ -140,8 +140,7 @@ class _Call:
         """Submit an operation whose results the engine makes, once it knows their rows."""
 
         def finish(operation: _core.Operation) -> Any:
-            size, numbers = self.members.size, operation.numbers()
-            rows = [numbers[first : first + size] for first in range(0, len(numbers), size)]
+            rows = operation.rows()
             outputs = [
                 self.empty(like, (sum(own), *like.shape[1:]))
                 for like, own in zip(self.inputs, rows, strict=True)

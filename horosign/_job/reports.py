@@ -25,7 +25,7 @@ def encode(content: object) -> bytes:
 
 
 def read_notes(operation: _core.Operation) -> list[Note]:
-    return [Note(json.loads(text), ranks) for text, ranks in operation.notes()]
+    return [Note(json.loads(text), ranks) for text, ranks in operation.reports()]
 
 
 def meet(session: Session, members: Members, label: str, content: object) -> list[Note]:
@@ -35,7 +35,7 @@ def meet(session: Session, members: Members, label: str, content: object) -> lis
         Kind.BARRIER,
         members,
         Own(label),
-        setup=lambda operation: operation.set_note(note),
+        setup=lambda operation: operation.set_report(note),
         finish=read_notes,
         wake=False,
     )

@@ -22,8 +22,16 @@ MAX_IN_FLIGHT = 100_000
 MAX_NAME_CHARACTERS = 4096
 CPU = torch.device("cpu")
 
-# These and Kind have the numbers of csrc/engine/messages.h.
-_ERRORS = (HorosignError, HorosignError, MismatchError, NonFiniteError, RankLostError)
+# These have the numbers of csrc/engine/outcome.h, and Kind those of request.h.
+_ERRORS = (
+    HorosignError,
+    HorosignError,
+    MismatchError,
+    NonFiniteError,
+    RankLostError,
+    RankLostError,
+)
+_RANK_DIED = 5  # A transfer failed because its peer is gone. A rank that is only silent gives 4.
 
 
 class Kind(enum.IntEnum):
@@ -267,8 +275,7 @@ class Session:
         """The ranks whose death has ended the engine, where the bootstrap can tell."""
         with self._lock:
             if self._dead is None and (fault := self.engine.fault()):
-                # The engine says this of a transfer that failed, and not of a silent rank.
-                self._dead = self.group.dead_ranks() if " is lost: " in fault[1] else []
+                self._dead = self.group.dead_ranks() if fault[0] == _RANK_DIED else []
             return self._dead or []
 
     def obituary(self, ranks: Sequence[int]) -> str:

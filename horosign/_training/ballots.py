@@ -84,7 +84,7 @@ class Ballots(Parcel):
                 _kernels.planes(self._verdict),
                 carry and (carry[0].data_ptr(), carry[1].data_ptr()),
             )
-            operation.set_note(note)
+            operation.set_report(note)
             if quiet:
                 operation.set_quiet()
 

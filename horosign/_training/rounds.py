@@ -58,10 +58,9 @@ class Rounds:
             self._verdicts.append(self._submit(Kind.VERDICT, _core.Operation.set_quiet, self._read))
 
     def _read(self, operation: _core.Operation) -> object:
-        if not (numbers := operation.numbers()):
+        if (words := operation.verdict_words()) is None:
             return None  # The end of a flush.
-        words, _, *discards = numbers
-        self._note_discards(discards)
+        self._note_discards(operation.discards())
         device = self.device
         bits = torch.empty(2, words, dtype=torch.int64, device=device)
         kernels, stream = _kernels.kernels(device), _kernels.stream(device)
@@ -81,9 +80,9 @@ class Rounds:
             operation.set_exchange(sharded, True)
             operation.set_bits(ballot.shape[1], _kernels.planes(ballot), (0, 0), None)
             operation.set_round(commits_seen, self.rules.discard_lag, self.rules.quorum)
-            operation.set_note(encode(note))
+            operation.set_report(encode(note))
 
-        self._ballot = self._submit(Kind.BALLOT, setup, lambda own: not own.numbers(), ballot)
+        self._ballot = self._submit(Kind.BALLOT, setup, lambda own: not own.is_discarded(), ballot)
 
     def is_accepted(self) -> bool | None:
         """Wait for the round that took the last ballot, or for its discard. None: there is none."""
@@ -117,7 +116,7 @@ class Rounds:
 
     def flush(self) -> Iterator[Verdict]:
         """Every verdict, up to the last before all members have come here."""
-        flush = self._submit(Kind.FLUSH, finish=_core.Operation.numbers)
+        flush = self._submit(Kind.FLUSH, finish=_core.Operation.discards)
         while (verdict := self._next()) is not None:
             yield verdict
         self._note_discards(flush.wait())

@@ -107,7 +107,7 @@ class Scheduled(Driver[Any]):
         note = encode(content)
 
         def setup(operation: Any) -> None:
-            operation.set_note(note)
+            operation.set_report(note)
             if quiet:
                 operation.set_quiet()
 

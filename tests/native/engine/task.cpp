@@ -155,28 +155,43 @@ Started::Started(const Rank& rank, Task task, bool wake,
   if (members.empty()) members = rank.everyone();
   position_ = std::find(members.begin(), members.end(), rank.rank) - members.begin();
   Request& request = operation->request;
-  request.kind = task_.kind;
   request.members = RankSet(members);
   request.name = "task " + std::to_string(task_.seed);
-  request.op = task_.op;
-  request.prescale = task_.prescale;
-  request.postscale = task_.postscale;
-  request.root = members.at(task_.root_position);
-  request.exchange = task_.exchange;
-  request.abstain = task_.abstain;
-  request.carries = task_.carries;
+  request.details = details();
   operation->zero_negative = position_ % 2;
   if (task_.kind == Kind::Cast) {
     add_cast();
   } else {
     for (size_t i = 0; i < task_.rows.size(); ++i) add_tensor(i);
   }
-  for (int to = 0; task_.kind == Kind::Alltoall && to < size(); ++to) {
-    request.splits.push_back(rows_between(position_, to));
-  }
   if (change) change(*operation, tensors_);
   tensors_.produce(*operation);
   rank.engine.submit(operation, wake);
+}
+
+Request::Details Started::details() const {
+  const Reducing how{task_.op, task_.prescale, task_.postscale};
+  switch (task_.kind) {
+    case Kind::Allreduce:
+      if (task_.op == Op::MajorityVote) return MajorityVoteRequest{task_.exchange, task_.abstain};
+      return AllreduceRequest{how};
+    case Kind::Allgather:
+      return AllgatherRequest{how};
+    case Kind::Broadcast:
+      return BroadcastRequest{task_.members.at(task_.root_position)};
+    case Kind::Alltoall: {
+      AlltoallRequest request;
+      for (int to = 0; to < size(); ++to) request.splits.push_back(rows_between(position_, to));
+      return request;
+    }
+    case Kind::Reducescatter:
+      return ReducescatterRequest{how};
+    case Kind::Cast:
+      return CastRequest{task_.rows[0], task_.exchange, task_.abstain, task_.carries, {}};
+    default:
+      CHECK(task_.kind == Kind::Barrier);
+      return BarrierRequest{};
+  }
 }
 
 void Started::add_tensor(size_t tensor) {
@@ -202,8 +217,7 @@ void Started::add_cast() {
     return static_cast<Word*>(tensors_.add(bytes));
   };
   const std::string blank(words * sizeof(Word), '\x5A');
-  Vote& own = operation->vote = {task_.exchange, words, task_.abstain, {}, {}, task_.carries};
-  operation->request.tensors = {{DType::Int64, {words}}};
+  PackedBits& own = operation->bits;
   own.ballot.negative =
       plane(plane_of(words, [&](int64_t i) { return vote(position_, 0, i) < 0; }));
   if (task_.abstain) {
@@ -266,12 +280,12 @@ std::vector<double> Started::expected(size_t tensor) const {
 }
 
 void Started::check_cast() const {
-  const Vote& own = operation->vote;
+  const PackedBits& own = operation->bits;
   const auto bit = [&](const Word* plane, int64_t i) {
     return tensors_.peek(plane)[i / 8] >> i % 8 & 1;
   };
   const auto [first, words] = tallied_words();
-  for (int64_t i = 0; i < own.words * kWordBits; ++i) {
+  for (int64_t i = 0; i < task_.rows[0] * kWordBits; ++i) {
     int sum = task_.carries ? 2 * (stored_carry(i) - size() / 2) : 0;
     for (int position = 0; position < size(); ++position) sum += vote(position, 0, i);
     const int verdict = task_.carries && sum == 0 ? 1 : sign(sum);
@@ -288,7 +302,7 @@ void Started::check_cast() const {
 
 void Started::check() const {
   rank_.wait(*operation);
-  CHECK_THAT(operation->outcome.failure == Failure::None, operation->outcome.error);
+  CHECK_THAT(operation->outcome.failure() == Failure::None, operation->outcome.error());
   if (task_.kind == Kind::Cast) return check_cast();
   const bool engine_made_it = task_.kind == Kind::Allgather || task_.kind == Kind::Alltoall;
   for (size_t i = 0; i < task_.rows.size(); ++i) {
@@ -301,8 +315,8 @@ void Started::check() const {
 
 std::string Started::error(Failure failure) const {
   rank_.wait(*operation);
-  CHECK_THAT(operation->outcome.failure == failure, operation->outcome.error);
-  return operation->outcome.error;
+  CHECK_THAT(operation->outcome.failure() == failure, operation->outcome.error());
+  return operation->outcome.error();
 }
 
 void run_together(const Rank& rank, std::vector<Task> tasks) {

@@ -73,6 +73,7 @@ class Started {
   int vote(int position, size_t tensor, int64_t index) const;
   int stored_carry(int64_t index) const;
   std::pair<int64_t, int64_t> tallied_words() const;
+  Request::Details details() const;
   void add_tensor(size_t tensor);
   void add_cast();
   double reduced(size_t tensor, int64_t index) const;

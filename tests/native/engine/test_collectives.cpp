@@ -205,23 +205,23 @@ TEST(sets_on_nccl_and_staged_sets_share_a_stream) {
   Job job(4);
   job.settings[1].gpu_transport = GpuTransport::Mpi;
   job.run([](const Rank& rank) {
-    Task staged, new_set, over_nccl, meeting;
+    Task staged, new_set, over_nccl, on_cpu;
     staged.kind = Kind::Cast;
     staged.exchange = Exchange::Sharded;
     staged.rows = {8};
     new_set.members = {2, 3};
     over_nccl.members = {0, 2};
-    meeting.on_gpu = false;
+    on_cpu.on_gpu = false;
     run_singly(rank, {staged, over_nccl});
     // Rank 2 submits last, so the launches take its order.
-    if (rank.rank == 2) Started(rank, meeting).check();
+    if (rank.rank == 2) Started(rank, on_cpu).check();
     std::deque<Started> started;
     uint64_t seed = 0;
     for (Task task : {staged, new_set, over_nccl}) {
       task.seed = ++seed;
       if (task.includes(rank.rank)) started.emplace_back(rank, task, false);
     }
-    if (rank.rank != 2) Started(rank, meeting).check();
+    if (rank.rank != 2) Started(rank, on_cpu).check();
     for (const Started& one : started) one.check();
   });
   check_random_tasks(job, on_overlapping_sets);
@@ -295,30 +295,26 @@ TEST(an_asynchronous_round_waits_for_its_ballots_on_the_gpu) {
   for (const GpuTransport transport : {GpuTransport::Nccl, GpuTransport::Mpi}) {
     for (const Exchange exchange : {Exchange::Allgather, Exchange::Sharded}) {
       Job(3, transport).run([&](const Rank& rank) {
-        const auto make = [&](Kind kind) {
+        const auto make = [&](Request::Details details) {
           auto operation = std::make_shared<Operation>();
-          Request& request = operation->request;
-          request.kind = kind;
-          request.members = RankSet(rank.everyone());
-          request.tensors = {{DType::Int64, {kWords}}};
-          request.exchange = exchange;
-          request.quorum = request.discard_lag = 2;
-          request.note = "a voter";
+          operation->request.members = RankSet(rank.everyone());
+          operation->request.details = std::move(details);
           return operation;
         };
-        const OperationPtr verdict = make(Kind::Verdict), ballot = make(Kind::Ballot);
+        const OperationPtr verdict = make(VerdictRequest{});
+        const OperationPtr ballot = make(BallotRequest{kWords, exchange, 0, 2, 2, "a voter"});
         Tensors none(rank, true), bits(rank, true);
         none.produce(*verdict);
         rank.engine.submit(verdict, true);
         if (rank.rank > 0) {
           void* memory = bits.add(planes([&](int64_t i) { return vote(rank.rank, i); }));
-          ballot->vote.ballot = planes_at(static_cast<std::byte*>(memory), kWords, true);
+          ballot->bits.ballot = planes_at(static_cast<std::byte*>(memory), kWords, true);
           bits.produce(*ballot);
           rank.engine.submit(ballot, true);
           rank.wait(*ballot);
         }
         rank.wait(*verdict);
-        CHECK_THAT(!verdict->results.empty(), verdict->outcome.error);
+        CHECK_THAT(!verdict->results.empty(), verdict->outcome.error());
         CHECK(std::string(none.peek(verdict->results[0].get()), right.size()) == right);
       });
     }

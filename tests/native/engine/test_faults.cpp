@@ -1,5 +1,6 @@
 // A failure of NCCL or of a GPU on one rank reaches every rank, and leaves nothing running.
 #include "fake_nccl.h"
+#include "kernels/cpu/paths.h"
 #include "task.h"
 
 namespace horosign::testing {
@@ -40,7 +41,7 @@ void check_fault(int size, int victim, bool connected, const Task& task, const s
     const std::string error =
         "the engine of rank " + std::to_string(victim) + " on node failed: " + cause;
     // A rank can have all that it needs from the victim before that fails.
-    if (rank.rank != victim && first.operation->outcome.failure == Failure::None) {
+    if (rank.rank != victim && first.operation->outcome.failure() == Failure::None) {
       first.check();
       return check_failed(rank, Started(rank, task), error);
     }
@@ -173,7 +174,7 @@ TEST(an_operation_fails_only_once_the_gpu_is_done_with_its_tensors) {
     }
     AWAIT(packing.load());
     const auto vote = std::make_shared<Operation>();
-    vote->request.op = Op::MajorityVote;
+    vote->request.details = MajorityVoteRequest{};
     vote->gpu = &rank.gpu;
     rank.gpu.break_down();
     rank.engine.submit(vote, true);
@@ -181,6 +182,42 @@ TEST(an_operation_fails_only_once_the_gpu_is_done_with_its_tensors) {
     failed = true;
   };
   Job(2, GpuTransport::Mpi).run(program, true);
+}
+
+// The fault of rank 1 of two, which waits for rank 0 over a link on which nothing arrives.
+Abort fault_without_rank_0(bool link_fails) {
+  struct Link final : Transport {
+    struct Waiting final : Transfer {
+      bool done() override { return false; }
+    };
+    std::unique_ptr<Transfer> start(const Round& round, Tag) override {
+      if (round.sends.empty()) return std::make_unique<Waiting>();
+      if (fails) throw LinkError(0, "a process failed");
+      return std::make_unique<AlreadyDone>();
+    }
+    bool fails = false;
+  };
+  auto link = std::make_unique<Link>();
+  link->fails = link_fails;
+  Job job(2);
+  job.settings[1].timeout_seconds = 0.5;
+  Engine engine(job.settings[1], std::move(link), cpu::portable_kernels(), nullptr);
+  const Rank rank{1, 2, engine, *job.gpus[1]};
+  Task task;
+  task.on_gpu = false;
+  const Started started(rank, task);
+  rank.wait(*started.operation);
+  const Abort fault = engine.fault().value();
+  CHECK(started.error(fault.failure) == fault.error);
+  return fault;
+}
+
+TEST(a_dead_rank_and_a_silent_one_are_different_failures) {
+  const Abort dead = fault_without_rank_0(true), silent = fault_without_rank_0(false);
+  CHECK(dead.failure == Failure::RankDied &&
+        dead.error == "rank 0 on node is lost: a process failed");
+  CHECK(silent.failure == Failure::RankLost &&
+        contains(silent.error, "rank 0 on node does not answer"));
 }
 
 TEST(a_gpu_that_fails_ends_the_job_on_every_rank) {

@@ -20,14 +20,12 @@ class Table {
   uint64_t submit(int rank, Kind kind, int64_t commits_seen = 0, int64_t words = 3) {
     Request request;
     request.id = ++last_id_;
-    request.kind = kind;
     request.members = members_;
     request.name = "w";
-    request.tensors = {{DType::Int64, {words}}};
-    request.note = "from " + std::to_string(rank);
-    request.commits_seen = commits_seen;
-    request.discard_lag = discard_lag_;
-    request.quorum = quorum_;
+    request.details = BallotRequest{words,        {},      commits_seen,
+                                    discard_lag_, quorum_, "from " + std::to_string(rank)};
+    if (kind == Kind::Verdict) request.details = VerdictRequest{};
+    if (kind == Kind::Flush) request.details = FlushRequest{};
     sequencer.submit(rank, request);
     collect();
     return request.id;
@@ -39,7 +37,8 @@ class Table {
 
   bool discards(int rank, int64_t commits_seen) {
     const auto answer = answers.find(cast(rank, commits_seen));
-    return answer != answers.end() && answer->second.numbers == std::vector<int64_t>{1};
+    return answer != answers.end() &&
+           std::holds_alternative<DiscardedOutcome>(answer->second.details);
   }
 
   void collect() {
@@ -54,10 +53,11 @@ class Table {
             answers[outcome.id] = outcome;
             continue;
           }
-          CHECK(launch.ranks.bits == members_.bits && outcome.numbers.at(0) == 3);
+          const auto& verdict = std::get<VerdictOutcome>(outcome.details);
+          CHECK(launch.ranks.bits == members_.bits && verdict.words == 3);
           RankSet voters;
-          for (const Note& note : outcome.notes) voters.add(note.ranks.list().at(0));
-          CHECK(voters.has(rank) == (outcome.ballot_id != 0));
+          for (const Report& report : verdict.reports) voters.add(report.ranks.list().at(0));
+          CHECK(voters.has(rank) == (verdict.ballot_id != 0));
           own.push_back(voters.list());
         }
       }
@@ -136,7 +136,7 @@ TEST(a_rank_with_a_full_backlog_holds_the_others_up) {
 TEST(a_second_ballot_for_one_round_is_refused) {
   Table table(2, 2, 100, 1);
   table.cast(0);
-  CHECK(contains(table.answers[table.cast(0)].error, "while this rank's last one waits"));
+  CHECK(contains(table.answers[table.cast(0)].error(), "while this rank's last one waits"));
   table.cast(1);
   CHECK((table.closed == std::vector<Ranks>{{0, 1}}));
 }
@@ -153,7 +153,7 @@ TEST(a_flush_lowers_the_quorum_and_ends_when_all_have_flushed) {
   table.submit(0, Kind::Flush);
   // Each rank's Flush and its third Verdict, which marks the end.
   CHECK(table.answers.size() == 6 && table.answers.count(first) && table.answers.count(7));
-  for (const auto& [id, answer] : table.answers) CHECK(answer.failure == Failure::None);
+  for (const auto& [id, answer] : table.answers) CHECK(answer.failure() == Failure::None);
 
   for (const int rank : {0, 1, 2}) table.submit(rank, Kind::Verdict);
   table.cast(0);
@@ -186,7 +186,7 @@ TEST(ballots_that_differ_fail_the_round_as_a_mismatch) {
   table.submit(1, Kind::Ballot, 0, 4);
   CHECK(table.closed.empty() && table.answers.size() == 4);
   for (const auto& [id, answer] : table.answers) {
-    CHECK(answer.failure == Failure::Mismatch && contains(answer.error, "with shape [4]"));
+    CHECK(answer.failure() == Failure::Mismatch && contains(answer.error(), "with shape [4]"));
   }
 }
 
@@ -198,7 +198,7 @@ TEST(a_rank_that_leaves_fails_what_waits_in_the_rounds) {
   table.cast(1);
   CHECK(table.closed.empty() && table.answers.size() == 5);
   for (const auto& [id, answer] : table.answers) {
-    CHECK(contains(answer.error, "rank 2 on node has shut down"));
+    CHECK(contains(answer.error(), "rank 2 on node has shut down"));
   }
 }
 

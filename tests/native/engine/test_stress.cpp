@@ -105,7 +105,7 @@ TEST(an_nccl_error_at_a_random_moment_gives_no_wrong_result_and_no_hang) {
             held = std::make_unique<Tensors>(tensors);
           });
           rank.wait(*started.operation);
-          if (started.operation->outcome.failure == Failure::None) {
+          if (started.operation->outcome.failure() == Failure::None) {
             started.check();
             continue;
           }

@@ -13,22 +13,51 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size);
 namespace horosign::testing {
 namespace {
 
+const RankSet kRanks({0, 2, 77});
+
+// One of each type, in the order of the variant.
+std::vector<Request> every_request() {
+  const Reducing how{Op::Product, 0.1, NAN};
+  const std::string report("a\0b", 3);
+  std::vector<Request> requests;
+  for (const Request::Details& details : std::vector<Request::Details>{
+           AllreduceRequest{how}, MajorityVoteRequest{Exchange::Sharded, true, INT64_MAX, 1},
+           AllgatherRequest{how}, BroadcastRequest{INT32_MIN}, AlltoallRequest{{0, INT64_MIN, 300}},
+           ReducescatterRequest{how}, BarrierRequest{report}, JoinRequest{},
+           CastRequest{300, Exchange::Sharded, false, true, report},
+           BallotRequest{300, Exchange::Sharded, 5, 2.5, 3, report}, VerdictRequest{},
+           FlushRequest{}, WithdrawalRequest{}}) {
+    CHECK(details.index() == requests.size());
+    requests.emplace_back().details = details;
+  }
+  CHECK(requests.size() == std::variant_size_v<Request::Details>);
+  Request& first = requests.front();
+  first.id = ~uint64_t{0};
+  first.members = kRanks;
+  first.name = "fc.weight";
+  first.tensors = {{DType::Bool, {3, INT64_MAX}}, {DType::Float16, {}}};
+  first.on_gpu = first.quiet = true;
+  return requests;
+}
+
+std::vector<Outcome> every_outcome() {
+  const std::vector<Report> reports{{"report", kRanks}, {}};
+  std::vector<Outcome> outcomes;
+  for (const Outcome::Details& details : std::vector<Outcome::Details>{
+           PlainOutcome{}, FailedOutcome{Failure::RankDied, "why"}, RowsOutcome{{1, -1}},
+           ReportsOutcome{reports}, JoinOutcome{77}, DiscardedOutcome{},
+           VerdictOutcome{300, Exchange::Sharded, reports, 9, {0, 4}}, NoVerdictOutcome{},
+           FlushOutcome{{0, 4}}}) {
+    CHECK(details.index() == outcomes.size());
+    outcomes.push_back({7, details});
+  }
+  CHECK(outcomes.size() == std::variant_size_v<Outcome::Details>);
+  return outcomes;
+}
+
 std::vector<std::string> valid_messages() {
-  const RankSet ranks({0, 2, 77});
-  Request request;
-  request.id = ~uint64_t{0};
-  request.kind = Kind::Flush;
-  request.members = ranks;
-  request.name = "fc.weight";
-  request.tensors = {{DType::Bool, {3, INT64_MAX}}, {DType::Float16, {}}};
-  request.prescale = 0.1;
-  request.postscale = NAN;
-  request.root = INT32_MIN;
-  request.splits = {0, INT64_MIN, 300};
-  request.note = std::string("a\0b", 3);
-  const Outcome outcome{7, Failure::RankLost, "why", {{"note", ranks}, {}}, {1, -1}, 9};
-  return {encode(Submit{{request, Request{}}}),
-          encode(Decide{{{300, ranks, {outcome, Outcome{}}}, {}}}),
+  return {encode(Submit{every_request()}),
+          encode(Decide{{{300, kRanks, every_outcome()}, {}}}),
           encode(Ping{}),
           encode(Pong{1.5}),
           encode(Abort{Failure::Other, "it broke"}),
@@ -56,10 +85,39 @@ TEST(every_message_survives_the_wire_and_no_part_of_one_is_taken_for_it) {
       std::ofstream(folder + ("/" + std::to_string(++number)), std::ios::binary) << bytes;
     }
   }
-  const Request request = std::get<Submit>(decode(valid_messages()[0])).requests.at(0);
-  CHECK(request.id == ~uint64_t{0} && request.root == INT32_MIN && request.prescale == 0.1);
-  CHECK(request.splits.at(1) == INT64_MIN && request.tensors.at(0).shape.at(1) == INT64_MAX);
-  CHECK(request.members.list() == std::vector<int>({0, 2, 77}) && request.note.size() == 3);
+  const std::vector<Request> requests = std::get<Submit>(decode(valid_messages()[0])).requests;
+  const Request& first = requests.at(0);
+  CHECK(first.id == ~uint64_t{0} && first.reducing()->prescale == 0.1);
+  CHECK(first.members.list() == std::vector<int>({0, 2, 77}));
+  CHECK(first.tensors.at(0).shape.at(1) == INT64_MAX);
+  CHECK(std::get<BroadcastRequest>(requests.at(3).details).root == INT32_MIN);
+  CHECK(std::get<AlltoallRequest>(requests.at(4).details).splits.at(1) == INT64_MIN);
+  CHECK(requests.at(6).report()->size() == 3);
+}
+
+TEST(a_type_past_the_last_is_refused) {
+  // Each ends in the index of a type with no fields.
+  std::string request = encode(Submit{{every_request().back()}});
+  std::string outcome = encode(Decide{{{0, {}, {Outcome{}}}}});
+  request.back() = std::variant_size_v<Request::Details>;
+  outcome.back() = std::variant_size_v<Outcome::Details>;
+  CHECK(is_refused(request) && is_refused(outcome));
+  CHECK(is_refused(std::string(1, std::variant_size_v<Control>)));
+}
+
+// A step sends one of each for every bucket, so they must stay small beside a ballot.
+TEST(a_request_and_an_outcome_carry_only_the_fields_of_their_type) {
+  const auto request_bytes = [](Request::Details details) {
+    Request request;
+    request.details = std::move(details);
+    return encode(Submit{{request}}).size() - encode(Submit{}).size();
+  };
+  const auto outcome_bytes = [](Outcome::Details details) {
+    return encode(Decide{{{0, {}, {{1, details}}}}}).size() - encode(Decide{{Launch{}}}).size();
+  };
+  CHECK(request_bytes(BarrierRequest{}) == 9 && request_bytes(CastRequest{}) == 13);
+  CHECK(outcome_bytes(PlainOutcome{}) == 2 && outcome_bytes(ReportsOutcome{}) == 3);
+  CHECK(outcome_bytes(VerdictOutcome{}) == 7);
 }
 
 TEST(the_decoder_survives_mutated_messages) {
