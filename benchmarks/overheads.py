@@ -81,8 +81,8 @@ def buffers() -> None:
     training = Training(resnet50())
     for _ in range(5):
         training.step()
-    parcels = training.optimizer._driver.parcels
-    bits = sum(parcel.bucket.ballot.nbytes + parcel.verdict.nbytes for parcel in parcels)
+    buckets = training.optimizer._driver.reducer.buckets
+    bits = sum(own.bucket.ballot.nbytes + own.verdict.nbytes for own in buckets)
     gradients = sum(weight.nbytes for weight in training.model.parameters())
     share = (bits + hs.comm_stats().buffer_bytes) / gradients
     emit([f"Signum's buffers ÷ ResNet-50's gradients, {hs.size()} ranks", f"{share:.1%}"])

@@ -7,6 +7,8 @@ import functools
 import importlib
 import importlib.util
 import os
+from collections.abc import Iterable
+from itertools import islice
 
 import numpy as np
 import numpy.typing as npt
@@ -106,3 +108,22 @@ def kernels(device: torch.device) -> _core.Kernels:
 def stream(device: torch.device) -> int:
     """The stream on which torch is queueing this thread's work, or 0 on the CPU."""
     return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+
+
+class Readout:
+    """Flat tensors of integers that kernels write, and their values as of the last `read`."""
+
+    def __init__(self, *tensors: torch.Tensor) -> None:
+        self.tensors = tensors
+        self.values: list[list[int]] = []
+
+
+def read(readouts: Iterable[Readout]) -> None:
+    """All together, since the host waits for a GPU each time that it reads from one."""
+    readouts = list(readouts)
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in (tensor for readout in readouts for tensor in readout.tensors):
+        by_device.setdefault(tensor.device, []).append(tensor)
+    values = {device: iter(torch.cat(own).tolist()) for device, own in by_device.items()}
+    for readout in readouts:
+        readout.values = [list(islice(values[t.device], t.numel())) for t in readout.tensors]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -63,6 +64,23 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(at_end)
 
 
+def step_if(
+    optimizer: torch.optim.Optimizer,
+    closure: Callable[[], Any] | None,
+    may_update: Callable[[], bool],
+) -> Any:
+    """Take a step with its hooks and closure, but update only if `may_update`, between them."""
+
+    def step(optimizer: torch.optim.Optimizer, closure: Callable[[], Any] | None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        if may_update():
+            type(optimizer).step.__wrapped__(optimizer)  # type: ignore[attr-defined]
+        return loss
+
+    return torch.optim.Optimizer.profile_hook_step(step)(optimizer, closure)
+
+
 def note_step(optimizer: torch.optim.Optimizer) -> None:
     """Keep a learning-rate scheduler from warning that a skipped step never happened."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
@@ -72,6 +90,15 @@ def is_sharded(parameter: torch.Tensor) -> bool:
     """Whether this is a DTensor, or belongs to FSDP."""
     marks = ("device_mesh", "_is_flat_param", "_fsdp_flattened")
     return any(getattr(parameter, mark, None) not in (None, False) for mark in marks)
+
+
+def is_under_ddp(parameters: Iterable[torch.Tensor]) -> bool:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    # DDP leaves no mark on a parameter, so the wrapper itself has to be found.
+    ours, ddp = set(map(id, parameters)), torch.nn.parallel.DistributedDataParallel
+    wrappers = (thing for thing in gc.get_objects() if issubclass(type(thing), ddp))
+    return any(not ours.isdisjoint(map(id, wrapper.parameters())) for wrapper in wrappers)
 
 
 class Scaling:

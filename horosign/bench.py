@@ -15,10 +15,10 @@ from typing import NamedTuple
 import torch
 
 import horosign as hs
-from horosign import _core, _kernels
-from horosign._collectives import options
+from horosign import _kernels
+from horosign._collectives import options, requests
 from horosign._job import session as _session
-from horosign._job.session import Kind, Own
+from horosign._job.session import Own
 from horosign.optim._base import Alone, SignOptimizerBase
 from horosign.optim._nonfinite import Skips
 from horosign.optim._parameters import Parameters
@@ -58,22 +58,13 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
 
 def _vote(parameters: int, device: torch.device, *, sharded: bool) -> Callable[[], object]:
     """The exchange and tally of a one-bit ballot that is already packed."""
-    session, words = _session.current(), _kernels.words_for(parameters)
+    words = _kernels.words_for(parameters)
     ballot = torch.zeros(1, words, dtype=torch.int64, device=device)
     verdict = ballot.new_zeros(options.verdict_planes(hs.size(), abstain=False), words)
 
-    def setup(operation: _core.Operation) -> None:
-        operation.set_exchange(sharded, False)
-        operation.set_bits(words, _kernels.planes(ballot), _kernels.planes(verdict), None)
-
-    return lambda: session.submit(
-        Kind.CAST,
-        session.everyone,
-        Own("bench"),
-        device=session.device_for(device),
-        held=(ballot, verdict),
-        setup=setup,
-        wake=False,
+    name, everyone = Own("bench"), hs.global_process_set
+    return lambda: requests.exchange(
+        ballot, verdict, name, everyone, sharded=sharded, wake=False
     ).wait()
 
 

@@ -234,6 +234,35 @@ def vote(
     return _reduced(call, in_place, setup)
 
 
+def exchange(
+    ballot: torch.Tensor,
+    verdict: torch.Tensor,
+    name: Name,
+    process_set: ProcessSet,
+    *,
+    sharded: bool,
+    carry: tuple[torch.Tensor, torch.Tensor] | None = None,
+    wake: bool = True,
+) -> Pending:
+    """Tally ballots that are packed already, into `verdict`, and the first `carry` into the second.
+
+    It is quiet, since optimizers may cast unequally often on different ranks, as in a GAN.
+    """
+    session, members = resolve(process_set)
+
+    def setup(operation: _core.Operation) -> None:
+        planes = _kernels.planes(ballot), _kernels.planes(verdict)
+        carries = carry and (carry[0].data_ptr(), carry[1].data_ptr())
+        operation.set_exchange(sharded, len(ballot) == 2)
+        operation.set_bits(ballot.shape[1], *planes, carries)
+        operation.set_quiet()
+
+    held, device = (ballot, verdict, carry), ballot.device
+    return session.submit(
+        Kind.CAST, members, name, device=device, held=held, setup=setup, wake=wake
+    )
+
+
 def broadcast(
     tensors: Tensors,
     root_rank: int,

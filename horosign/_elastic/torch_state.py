@@ -12,7 +12,8 @@ from horosign._elastic.sampler import ElasticSampler
 from horosign._elastic.state import Keeper, ObjectState
 from horosign._job.queries import rank
 from horosign._state.broadcasts import broadcast_optimizer_state, broadcast_parameters
-from horosign._training.voting import Voting
+from horosign._training.reducers.vote import Vote
+from horosign._training.schedules.base import Schedule
 from horosign._training.wrapper import Wrapper
 
 
@@ -31,14 +32,15 @@ class _ModuleKeeper(Keeper):
 
 
 class _OptimizerKeeper(Keeper):
-    def _counter(self) -> Voting | None:
+    def _counter(self) -> Schedule[Any] | None:
         """The vote on another optimizer's gradients, which counts commits outside its state_dict.
 
         SignAdamW's carry is not kept: only a collective could gather it, and a load zeroes it.
         """
-        driver = self.kept._driver if isinstance(self.kept, Wrapper) else None
-        if isinstance(driver, Voting) and driver.is_member and not driver.rule._moves_weights:
-            return driver
+        if isinstance(self.kept, Wrapper) and self.kept._driver.replica.is_member:
+            schedule = self.kept._driver.schedule
+            if isinstance(schedule.reducer, Vote) and not schedule.moves_weights:
+                return schedule
         return None
 
     def _counts(self) -> dict[str, Any]:

@@ -1,22 +1,25 @@
-"""Small facts that the members of a set tell each other through the sequencer, in two hops."""
+"""Small facts that the members of a set tell each other at a barrier, in two hops."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from horosign import _core
-from horosign._job.session import Kind, Members, Own, Session
+from horosign._job.session import Kind, Members, Own, Pending, Session
 
 Description = Mapping[str, object]
+_Content = TypeVar("_Content")
 
 
-class Note(NamedTuple):
-    """What some ranks said. All ranks get the same notes, ordered by their first rank."""
+@dataclass(slots=True)
+class Report(Generic[_Content]):
+    """What some ranks said. All ranks get the same reports, ordered by their first rank."""
 
-    content: Any
+    content: _Content
     ranks: list[int]
 
 
@@ -24,32 +27,42 @@ def encode(content: object) -> bytes:
     return json.dumps(content, separators=(",", ":")).encode()
 
 
-def read_notes(operation: _core.Operation) -> list[Note]:
-    return [Note(json.loads(text), ranks) for text, ranks in operation.reports()]
+def read_reports(operation: _core.Operation) -> list[Report[Any]]:
+    return [Report(json.loads(text), ranks) for text, ranks in operation.reports()]
 
 
-def meet(session: Session, members: Members, label: str, content: object) -> list[Note]:
-    """Tell all members `content`, which JSON must hold. Ranks that have joined are left out."""
-    note = encode(content)
-    pending = session.submit(
-        Kind.BARRIER,
-        members,
-        Own(label),
-        setup=lambda operation: operation.set_report(note),
-        finish=read_notes,
-        wake=False,
-    )
-    notes: list[Note] = pending.wait()
-    return notes
+def post(
+    session: Session,
+    members: Members,
+    name: Own,
+    content: object,
+    *,
+    quiet: bool = False,
+    wake: bool = True,
+) -> Pending:
+    """Start to tell all members `content`, which JSON must hold. Joined ranks are left out."""
+    text = encode(content)
+
+    def setup(operation: _core.Operation) -> None:
+        operation.set_report(text)
+        if quiet:
+            operation.set_quiet()
+
+    return session.submit(Kind.BARRIER, members, name, setup=setup, finish=read_reports, wake=wake)
+
+
+def share(session: Session, members: Members, label: str, content: object) -> list[Report[Any]]:
+    """As `post`, and wait for every member's report."""
+    reports: list[Report[Any]] = post(session, members, Own(label), content, wake=False).wait()
+    return reports
 
 
 def digest(content: object) -> str:
     return hashlib.blake2b(encode(content), digest_size=6).hexdigest()
 
 
-def explain(session: Session, members: Members, label: str, description: Description) -> str:
-    """Say where the members' descriptions first differ, once their digests have shown it."""
-    first, *others = meet(session, members, label, description)
+def first_difference(reports: Sequence[Report[Description]]) -> str:
+    first, *others = reports
     for other in others:
         for key in {**first.content, **other.content}:
             ours, theirs = first.content.get(key, "missing"), other.content.get(key, "missing")
@@ -58,11 +71,19 @@ def explain(session: Session, members: Members, label: str, description: Descrip
                     f"{key} is {theirs} on rank {other.ranks[0]} but {ours} on rank "
                     f"{first.ranks[0]}"
                 )
-    return f"rank {others[0].ranks[0]} has them in another order than rank {first.ranks[0]}"
+    return ""
+
+
+def explain(session: Session, members: Members, label: str, description: Description) -> str:
+    """Say where the members' descriptions first differ, once their digests have shown it."""
+    reports = share(session, members, label, description)
+    return first_difference(reports) or (
+        f"rank {reports[1].ranks[0]} has them in another order than rank {reports[0].ranks[0]}"
+    )
 
 
 def difference(session: Session, members: Members, label: str, description: Description) -> str:
     """Where the members' descriptions first differ, or "" if they are equal."""
-    if len(meet(session, members, label, digest(description))) == 1:
+    if len(share(session, members, label, digest(description))) == 1:
         return ""
     return explain(session, members, label, description)

@@ -18,7 +18,7 @@ from horosign._job.process_sets import global_process_set, resolve
 from horosign._job.reports import difference
 from horosign._job.session import CPU, Members, Own
 from horosign._state.optimizers import OnCpu, load_unconverted, on_cpu, parameters_of, states_in
-from horosign._training.scheduled import flush_all
+from horosign._training.schedules.deferred import flush_all
 from horosign.optim._base import SignOptimizerBase
 
 Parameters = Mapping[str, torch.Tensor] | Iterable[torch.Tensor | tuple[str, torch.Tensor]]

@@ -19,13 +19,13 @@ from horosign._collectives import objects, requests
 from horosign._errors import HorosignError, MismatchError
 from horosign._job import session as _session
 from horosign._job.process_sets import global_process_set
-from horosign._job.reports import difference, meet
+from horosign._job.reports import difference, share
 from horosign._job.session import CPU, Own
 from horosign._state import checkpoint_file as _checkpoint_file
 from horosign._state.checkpoint_file import Part
 from horosign._state.optimizers import load_unconverted, on_cpu
 from horosign._state.trees import leaves, map_leaves
-from horosign._training.driver import Driver
+from horosign._training.schedules.base import Schedule
 from horosign._training.wrapper import Wrapper
 
 Things = dict[str, Any]
@@ -56,10 +56,10 @@ class _Call:
             cause = error
             report = (error.errno, error.strerror) if isinstance(error, OSError) else (0, None)
             report = report[0], report[1] or str(error) or type(error).__name__
-        for note in meet(self.session, self.session.everyone, self._label, report):
-            if note.content is not None:
-                errno, text = note.content
-                text = f"{self._failure} on rank {note.ranks[0]}: {text}"
+        for said in share(self.session, self.session.everyone, self._label, report):
+            if said.content is not None:
+                errno, text = said.content
+                text = f"{self._failure} on rank {said.ranks[0]}: {text}"
                 raise (OSError(errno, text) if errno else ValueError(text)) from cause
 
     def from_root(self, value: Any) -> Any:
@@ -116,9 +116,9 @@ def _optimizers(things: Things) -> dict[str, torch.optim.Optimizer]:
     return {name: t for name, t in things.items() if isinstance(t, torch.optim.Optimizer)}
 
 
-def _drivers(things: Things) -> dict[str, Driver[Any]]:
+def _schedules(things: Things) -> dict[str, Schedule[Any]]:
     wrappers = ((name, t) for name, t in things.items() if isinstance(t, Wrapper))
-    return {name: wrapper._driver for name, wrapper in wrappers if wrapper._driver.is_member}
+    return {name: w._driver.schedule for name, w in wrappers if w._driver.replica.is_member}
 
 
 def _shapes(optimizer: torch.optim.Optimizer) -> list[list[list[int]]]:
@@ -221,15 +221,18 @@ def save_checkpoint(
     `ValueError` for a value that `torch.load(weights_only=True)` would refuse.
     """
     things = _things(model, optimizer, more)
-    drivers = _drivers(things)
-    for driver in drivers.values():
-        driver.flush()  # Before any meeting: under Async, a rank may be waiting for a round.
+    schedules = _schedules(things)
+    for schedule in schedules.values():
+        schedule.flush()  # Before any barrier: under Async, a rank may be waiting for a round.
     call = _Call("save", path, things)
     shared: dict[str, Any] = {
         name: {"shapes": _shapes(o), "on_cpu": on_cpu(o)} for name, o in _optimizers(things).items()
     }
-    for name, driver in drivers.items():
-        shared[name] |= {"job": driver.shared_state(), "members": driver.options.process_set.ranks}
+    for name, schedule in schedules.items():
+        shared[name] |= {
+            "job": schedule.shared_state(),
+            "members": schedule.replica.options.process_set.ranks,
+        }
     with call.together():
         state = {name: _get(thing) for name, thing in things.items()}
         own = {"state": state, "shared": shared, "random": _random_state()}
@@ -311,9 +314,9 @@ def load_checkpoint(
     is no file, and `ValueError` if it is damaged, foreign or does not fit; nothing changes then.
     """
     things = _things(model, optimizer, more)
-    drivers = _drivers(things)
-    for driver in drivers.values():
-        driver.flush(compares=False)  # Or a late verdict would move the loaded weights.
+    schedules = _schedules(things)
+    for schedule in schedules.values():
+        schedule.flush(compares=False)  # Or a late verdict would move the loaded weights.
     call = _Call("load", path, things)
     parts: list[Part] = []
     with call.together():
@@ -347,12 +350,12 @@ def load_checkpoint(
     with call.together():
         for name, known in optimizers.items():
             load_unconverted(known, own["state"][name], own["shared"][name].get("on_cpu", {}))
-        for name, driver in drivers.items():
+        for name, schedule in schedules.items():
             shared = own["shared"][name]
             job = shared.get("job", {})
-            if is_resized or shared.get("members") != driver.options.process_set.ranks:
+            if is_resized or shared.get("members") != schedule.replica.options.process_set.ranks:
                 job.pop("carries", None)  # They count votes among the ranks that saved them.
-            driver.load_shared_state(job)
+            schedule.load_shared_state(job)
         if not is_resized:
             _set_random_state(own["random"])
     return {name: value for name, value in own["state"].items() if name not in things}

@@ -1,1 +1,1 @@
-"""DistributedOptimizer: `optimizer` is its face, and `voting` or `averaging` does its work."""
+"""`DistributedOptimizer`. docs/architecture.md follows a gradient through its parts."""

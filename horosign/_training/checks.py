@@ -1,15 +1,12 @@
-"""Noticing ranks that differ. Digests ride on a step's meeting; details follow only on a fault."""
+"""Noticing ranks that differ. Digests ride on a step's report; details follow only on a fault."""
 
-from __future__ import annotations
-
-import gc
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
-from horosign import _log
+from horosign import _kernels, _log
 from horosign._errors import MismatchError
-from horosign._job.reports import Description, Note, digest, explain
+from horosign._job.reports import Description, digest, explain
 from horosign._job.session import Members, Session
 from horosign.optim._parameters import Entry, Groups
 
@@ -46,21 +43,22 @@ def describe_options(groups: Groups) -> Description:
     }
 
 
-def describe_weights(entries: Sequence[Entry]) -> Description:
+def describe_weights(weights: Iterable[tuple[Entry, torch.Tensor]]) -> Description:
     """Sums of the weights' bits, which wrap around and so do not depend on the order of adding."""
-    description = {}
-    for entry in entries:
-        if (bits := _BITS.get(entry.dtype.itemsize)) is not None:
-            total = entry.parameter.detach().view(bits).sum(dtype=bits)
-            description[f"the checksum of '{entry.name}'"] = int(total)
-    return description
+    names, sums = [], []
+    for entry, weight in weights:
+        if (bits := _BITS.get(weight.dtype.itemsize)) is not None:
+            names.append(f"the checksum of '{entry.name}'")
+            sums.append(weight.detach().view(bits).sum(dtype=bits).long().view(1))
+    _kernels.read([readout := _kernels.Readout(*sums)])
+    return {name: total for name, (total,) in zip(names, readout.values, strict=True)}
 
 
 class Checks:
-    """Compares descriptions, by topic. A difference in a `lenient` topic warns once."""
+    """Compares descriptions, by topic. If it `is_lenient`, all but the model only warn, once."""
 
-    def __init__(self, lenient: Sequence[str] = ()) -> None:
-        self._lenient = lenient
+    def __init__(self, is_lenient: bool) -> None:
+        self._lenient = ("options", "weights") if is_lenient else ()
         self._warned: set[str] = set()
         self.descriptions: dict[str, Description] = {}
         self.digests: dict[str, str] = {}
@@ -71,10 +69,12 @@ class Checks:
         else:
             self.descriptions[topic], self.digests[topic] = description, digest(description)
 
-    def review(self, session: Session, members: Members, notes: Sequence[Note]) -> None:
-        """Every member calls it with the same notes, each of which has a rank's "digests"."""
+    def review(
+        self, session: Session, members: Members, digests: Sequence[Mapping[str, str]]
+    ) -> None:
+        """Every member calls it with the same digests, which are those of all members."""
         for topic, remedy in REMEDIES.items():
-            seen = {note.content["digests"].get(topic) for note in notes}
+            seen = {own.get(topic) for own in digests}
             if len(seen) == 1 or None in seen or topic in self._warned:
                 continue
             text = explain(session, members, "a comparison of ranks", self.descriptions[topic])
@@ -84,22 +84,5 @@ class Checks:
             _log.warn(f"{text}; {remedy}", members)
 
     def forget(self) -> None:
-        """Ranks that were away may not have warned, and all must go to the same meetings."""
+        """Ranks that were away may not have warned, and all must make the same calls."""
         self._warned.clear()
-
-
-def warn_of_ddp(entries: Sequence[Entry], members: Members) -> None:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return
-    # DDP leaves no mark on a parameter, so the wrapper itself has to be found.
-    ours = {id(entry.parameter) for entry in entries}
-    for thing in gc.get_objects():
-        is_ddp = issubclass(type(thing), torch.nn.parallel.DistributedDataParallel)
-        if is_ddp and not ours.isdisjoint(map(id, thing.parameters())):
-            _log.warn(
-                "this model is also wrapped in DistributedDataParallel (as Hugging Face's Trainer "
-                "does), which sends every gradient in full, so horosign saves no bytes; train the "
-                "bare model in a loop of your own",
-                members,
-            )
-            return

@@ -6,13 +6,12 @@ import contextlib
 import functools
 import math
 import types
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from horosign import _torch
+from horosign import _log, _torch
 from horosign._collectives.compression import Compression, Compressor
 from horosign._collectives.options import (
     OP_NAMES,
@@ -24,14 +23,25 @@ from horosign._collectives.options import (
 )
 from horosign._job import session as _session
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
-from horosign._training import choice
-from horosign._training.asynchronous import AsyncVoting
-from horosign._training.driver import Driver, Options
-from horosign._training.plan import Grouping
-from horosign._training.schedules.choices import Round, Schedule
-from horosign._training.voting import Voting
+from horosign._training.assembly import assemble
+from horosign._training.driver import Driver
+from horosign._training.reducers.plan import Grouping
+from horosign._training.reducers.voting import Voting
+from horosign._training.replica import Options
+from horosign._training.schedules.asynchronous import AsyncSchedule
+from horosign._training.schedules.choices import Async, Delayed, Round
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._nonfinite import Policy
+
+
+@contextlib.contextmanager
+def _setting(part: object, flag: str) -> Iterator[None]:
+    before = getattr(part, flag)
+    setattr(part, flag, True)
+    try:
+        yield
+    finally:
+        setattr(part, flag, before)
 
 
 class _OwnStep:
@@ -54,7 +64,7 @@ class _OwnStep:
 class Wrapper(torch.optim.Optimizer):
     """A second face of the wrapped optimizer: of a subclass of its class, with its __dict__."""
 
-    _driver: Driver[Any]
+    _driver: Driver
     _replaced_step: Callable[..., Any] | None
     # GradScaler must call step() even after an overflow, or the other ranks would wait in vain.
     _step_supports_amp_scaling = True
@@ -70,7 +80,8 @@ class Wrapper(torch.optim.Optimizer):
     _step.hooked = True  # type: ignore[attr-defined]  # The wrapped step runs torch's step hooks.
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._driver.gradients_cleared()
+        self._driver.restart()
+        self._driver.schedule.gradients_cleared()
         self._driver.optimizer.zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -86,43 +97,34 @@ class Wrapper(torch.optim.Optimizer):
 
         Every member calls it. Without a schedule it does nothing.
         """
-        self._driver.flush()
+        self._driver.schedule.flush()
 
     def shared_weights(self) -> contextlib.AbstractContextManager[None]:
         """Inside it the model holds no schedule's local step. One rank may use it alone."""
-        return self._driver.shared_weights()
+        return self._driver.schedule.shared_weights()
 
     def recent_rounds(self) -> list[Round]:
         """Under `hs.Async`: the last 1,024 verdicts that this rank has applied, oldest first."""
-        if not isinstance(self._driver, AsyncVoting):
+        if not isinstance(schedule := self._driver.schedule, AsyncSchedule):
             raise ValueError("only an optimizer with schedule=hs.Async() votes in rounds")
-        return list(self._driver.log)
+        return list(schedule.log)
 
     def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
         """When averaging: inside it, `step()` sends nothing. For use after `synchronize()`."""
-        return self._setting("skips_synchronize")
+        return _setting(self._driver.schedule, "skips_synchronize")
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, `backward()` only adds up gradients, and sends nothing."""
-        return self._setting("holds_back")
-
-    @contextlib.contextmanager
-    def _setting(self, flag: str) -> Iterator[None]:
-        before = getattr(self._driver, flag)
-        setattr(self._driver, flag, True)
-        try:
-            yield
-        finally:
-            setattr(self._driver, flag, before)
+        return _setting(self._driver.hooks, "holds_back")
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Send gradients only from the `passes`-th backward of a step on."""
-        self._driver.passes_per_step = _checked_passes(passes)
+        self._driver.hooks.passes_per_step = _checked_passes(passes)
         self._driver.restart()
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._driver.passes_per_step
+        return self._driver.hooks.passes_per_step
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
@@ -130,16 +132,16 @@ class Wrapper(torch.optim.Optimizer):
 
     @property
     def op(self) -> int:
-        return self._driver.options.op
+        return self._driver.replica.options.op
 
     @property
     def process_set(self) -> ProcessSet:
-        return self._driver.options.process_set
+        return self._driver.replica.options.process_set
 
     @property
     def _parameter_names(self) -> dict[torch.Tensor, str]:
         self._driver.refresh()
-        return {entry.parameter: entry.name for entry in self._driver.parameters.entries}
+        return {entry.parameter: entry.name for entry in self._driver.replica.entries}
 
     def agreement(self) -> list[float]:
         """Each member's share of bits that agreed with the verdict, over the last 50 steps.
@@ -147,12 +149,9 @@ class Wrapper(torch.optim.Optimizer):
         Ties and abstentions do not count. One rank may ask alone. Before the first step the shares
         are NaN. Raises `ValueError` if this optimizer does not vote.
         """
-        driver = self._driver
-        if not isinstance(driver, Voting):
+        if not isinstance(reducer := self._driver.reducer, Voting):
             raise ValueError(f"with op={OP_NAMES[self.op]} there is no vote to agree with")
-        if driver.agreement is None:
-            return [math.nan] * resolve(self.process_set)[1].size
-        return driver.agreement.shares()
+        return reducer.agreement.shares()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or a pickle is of the wrapped optimizer: the wrapping is tied to this job."""
@@ -200,7 +199,7 @@ def _names(
 
 def _grouping(groups: Grouping, num_groups: int) -> Grouping:
     if num_groups:
-        warnings.warn("num_groups is deprecated; pass groups", DeprecationWarning, stacklevel=3)
+        _log.warn_here("num_groups is deprecated; pass groups", DeprecationWarning)
         groups = num_groups if groups is None else groups
     if groups is None or (type(groups) is int and groups > 0):
         return groups
@@ -231,7 +230,7 @@ def DistributedOptimizer(
     abstain: bool = False,
     overlap: bool = True,
     on_nonfinite: Policy = "skip",
-    schedule: Schedule | None = None,
+    schedule: Delayed | Async | None = None,
 ) -> Wrapper:
     """Make `optimizer` take the same step on every rank.
 
@@ -273,8 +272,8 @@ def DistributedOptimizer(
         overlap=bool(overlap),
         on_nonfinite=on_nonfinite,
     )
-    driver = choice.driver(optimizer, _names(optimizer, named_parameters), options, schedule)
-    driver.passes_per_step = passes
+    driver = Driver(assemble(optimizer, _names(optimizer, named_parameters), options, schedule))
+    driver.hooks.passes_per_step = passes
     wrapper = object.__new__(_wrapper_class(type(optimizer)))  # type: ignore[arg-type]
     wrapper.__dict__ = vars(optimizer)
     wrapper._driver, wrapper._replaced_step = driver, None

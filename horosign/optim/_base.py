@@ -10,9 +10,9 @@ from typing import Any, ClassVar, TypeVar, overload
 import torch
 
 from horosign import _log, _torch
-from horosign.optim._bucket import Bucket, UpdateRule
+from horosign.optim._bucket import Bucket, UpdateRule, first_nonfinite
 from horosign.optim._nonfinite import Skips
-from horosign.optim._parameters import Entry, Parameters, select
+from horosign.optim._parameters import Entry, Parameters, gradients_of, select
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 _Loss = TypeVar("_Loss")
@@ -57,17 +57,16 @@ class Alone:
             for entry in select(self._parameters.entries, used):
                 kinds.setdefault((entry.device, entry.dtype), []).append(entry)
             self._buckets = [Bucket(kind, optimizer, self._abstain) for kind in kinds.values()]
-        for as_zeros in (False, True):
+
+        def cast(as_zeros: bool) -> str:
             for bucket in self._buckets:
-                bucket.cast(groups, 0, 1, as_zeros=as_zeros)
-            bad = next(filter(None, map(Bucket.nonfinite, self._buckets)), None)
-            if bad is None:
-                break
-            if not self._skips.tries_zeros(f"'{bad.name}'", None, as_zeros):
-                return
-        self._skips.in_a_row = 0
-        for bucket in self._buckets:
-            bucket.commit(groups, bucket.ballot, used)
+                bucket.cast(groups, gradients_of(bucket.entries, as_zeros), 0, 1)
+            name = first_nonfinite(self._buckets)
+            return name and f"'{name}'"
+
+        if self._skips.commits(cast):
+            for bucket in self._buckets:
+                bucket.commit(groups, bucket.ballot, used)
 
 
 class SignOptimizerBase(UpdateRule, torch.optim.Optimizer):

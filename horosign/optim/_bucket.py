@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Sequence
-from typing import Any, ClassVar
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
 
 from horosign import _kernels, _torch
 from horosign._kernels import Rule, zero_votes_negative
-from horosign.optim._parameters import Entry, Groups, select
+from horosign.optim._parameters import Entry, Gradients, Groups, select
 
 State = dict[str, Any]
-
-_gradient_of = operator.attrgetter("grad")
 
 
 class UpdateRule:
@@ -36,6 +35,43 @@ class UpdateRule:
         return 0.0
 
 
+class Flagged(Protocol):
+    @property
+    def entries(self) -> Sequence[Entry]: ...
+    @property
+    def flags(self) -> torch.Tensor: ...
+
+
+def first_nonfinite(buckets: Sequence[Flagged], also: _kernels.Readout | None = None) -> str:
+    """The name of the first parameter in which the last casts met a NaN or an infinity, or "".
+
+    On a GPU this is where a step waits for the device, so it `also` reads what else is needed.
+    """
+    flags = _kernels.Readout(*(bucket.flags for bucket in buckets))
+    _kernels.read(filter(None, (flags, also)))
+    pairs = zip(buckets, flags.values, strict=True)
+    return next((e.name for b, own in pairs for e in itertools.compress(b.entries, own)), "")
+
+
+def step_factors(groups: Groups) -> list[tuple[float, float]]:
+    """Each group's learning rate, and what its weights decay to."""
+    return [(lr := float(group["lr"]), 1 - lr * float(group["weight_decay"])) for group in groups]
+
+
+@contextlib.contextmanager
+def writing(entries: Sequence[Entry]) -> Iterator[list[int]]:
+    """The addresses at which a kernel may change these weights."""
+    weights = [
+        e.parameter if e.is_dense else e.conformed(e.parameter, e.dtype, "the weight")
+        for e in entries
+    ]
+    yield [weight.data_ptr() for weight in weights]
+    for entry, weight in zip(entries, weights, strict=True):
+        if not entry.is_dense:
+            entry.parameter.data.copy_(weight)
+    _torch.mark_changed([entry.parameter for entry in entries])
+
+
 class Bucket:
     def __init__(self, entries: Sequence[Entry], rule: UpdateRule, abstain: bool) -> None:
         self.entries = entries
@@ -49,32 +85,41 @@ class Bucket:
         self._kernels = _kernels.kernels(self.device)
         self._group_numbers = np.array([entry.group for entry in entries])
 
-        self._slots = np.zeros(len(entries), _kernels.SLOT)
         self._filled: dict[Sequence[str], object] = {}
-        self._slots["numel"] = [entry.numel for entry in entries]
-        # Entry i has the words from starts[i] to starts[i + 1].
-        self.starts = np.cumsum([0] + [_kernels.words_for(entry.numel) for entry in entries])
-        self._slots["first_word"] = self.starts[:-1]
-        self.words = int(self.starts[-1])
+        self._starts = np.cumsum([0] + [_kernels.words_for(entry.numel) for entry in entries])
+        self._slots = self.table(_kernels.SLOT)
+        self.words = int(self._starts[-1])
         self.numel = int(self._slots["numel"].sum())
         self.ballot = torch.zeros(1 + abstain, self.words, dtype=torch.int64, device=self.device)
-        self._flags = torch.zeros(len(entries), dtype=torch.int32, device=self.device)
+        self.flags = torch.zeros(len(entries), dtype=torch.int32, device=self.device)
 
         # What the last cast read. It is held for the commit, which reads it again.
         self._gradients: list[torch.Tensor | None] = []
         self._states: list[State] = []
 
+    def table(self, fields: np.dtype[np.void]) -> _kernels.Slots:
+        """A row for each entry, with its size and its place in the ballot filled in."""
+        rows = np.zeros(len(self.entries), fields)
+        rows["numel"] = [entry.numel for entry in self.entries]
+        rows["first_word"] = self._starts[:-1]
+        return rows
+
+    def words_of(self, place: int) -> slice:
+        return slice(int(self._starts[place]), int(self._starts[place + 1]))
+
     def fits(self) -> bool:
         return all(map(Entry.still_fits, self.entries))
 
-    def fingerprint(self, groups: Groups) -> tuple[list[object], list[torch.Tensor]]:
+    def fingerprint(
+        self, groups: Groups, gradients: Gradients
+    ) -> tuple[list[object], list[torch.Tensor]]:
         """Marks that change with anything that a cast reads, and the tensors behind them.
 
         While those are held, no other tensor can get their ids.
         """
         rule = self._rule
         states = [state or {} for state in map(rule.state.get, self._parameters)]
-        read = list(map(_gradient_of, self._parameters))
+        read = list(gradients)
         for name in rule.state_names:
             read += [state.get(name) for state in states]
         marks: list[object] = [state.get("step", 0) for state in states]
@@ -109,27 +154,24 @@ class Bucket:
         self._kernels.cast(
             _kernels.table(self._slots, dtype, rule),
             _kernels.planes(ballot),
-            self._flags.data_ptr(),
+            self.flags.data_ptr(),
             _kernels.stream(self.device),
         )
 
     def cast(
         self,
         groups: Groups,
+        gradients: Gradients,
         position: int,
         voters: int,
-        *,
-        as_zeros: bool = False,
         ballot: torch.Tensor | None = None,
     ) -> None:
         """Pack this rank's ballot. No gradient or state changes, so it may be thrown away."""
         rule, slots = self._rule, self._slots
         ballot = self.ballot if ballot is None else ballot
         self._gradients = [
-            None
-            if as_zeros or (gradient := entry.parameter.grad) is None
-            else entry.conformed(gradient, self.dtype, "the gradient")
-            for entry in self.entries
+            None if gradient is None else entry.conformed(gradient, self.dtype, "the gradient")
+            for entry, gradient in zip(self.entries, gradients, strict=True)
         ]
         self._states = list(map(self._state_of, self.entries))
         slots["gradient"] = [0 if g is None else g.data_ptr() for g in self._gradients]
@@ -145,7 +187,7 @@ class Bucket:
             slots["zero_negative"] = list(map(sides.get, steps))
         for number, name in enumerate(() if rule._in_python else rule.state_names):
             slots[f"state{number}"] = [state[name].data_ptr() for state in self._states]
-        self._flags.zero_()
+        self.flags.zero_()
         # For a rule in Python this only looks for NaNs in the gradients, which the rule may hide.
         self._pack(self.dtype, rule._kernel, ballot)
         if rule._in_python:
@@ -162,7 +204,7 @@ class Bucket:
     @torch.no_grad()
     def _call(self, method: str, groups: Groups, entries: Sequence[Entry]) -> list[Any]:
         results = []
-        for place in self._places(entries):
+        for place in self.places(entries):
             entry, gradient = self.entries[place], self._gradients[place]
             if gradient is None:
                 gradient = entry.empty(self._state_dtype).zero_()
@@ -170,60 +212,37 @@ class Bucket:
             results.append(getattr(self._rule, method)(entry.parameter, *arguments))
         return results
 
-    def _places(self, entries: Sequence[Entry]) -> Sequence[int]:
+    def places(self, entries: Sequence[Entry]) -> list[int]:
         if len(entries) == len(self.entries):
-            return range(len(entries))
+            return list(range(len(entries)))
         chosen = set(entries)
         return [place for place, entry in enumerate(self.entries) if entry in chosen]
-
-    def nonfinite(self) -> Entry | None:
-        """The first parameter in which the last cast met a NaN or an infinity."""
-        flags = self._flags.tolist()
-        return self.entries[flags.index(1)] if 1 in flags else None
 
     def _used(self, used: int) -> Sequence[Entry]:
         return self.entries if used & self.mask == self.mask else select(self.entries, used)
 
-    def _master(self, entry: Entry, state: State) -> int:
-        master = state.get("master", entry.parameter)
-        state["master"] = entry.conformed(master, torch.float32, "the master")
-        return int(state["master"].data_ptr())
-
     def commit(self, groups: Groups, verdict: torch.Tensor, used: int) -> None:
         """Store the state behind the last cast, and apply `verdict`, to the `used` parameters."""
         entries = self._used(used)
-        places = self._places(entries)
+        places = self.places(entries)
         states = [self._states[place] for place in places]
-        self._fill(
-            ("lr", "decay"),
-            [(lr := float(group["lr"]), 1 - lr * float(group["weight_decay"])) for group in groups],
-        )
+        self._fill(("lr", "decay"), step_factors(groups))
         slots = self._slots if entries is self.entries else self._slots[places]
-        weights = [
-            entry.parameter
-            if entry.is_dense
-            else entry.conformed(entry.parameter, self.dtype, "the weight")
-            for entry in entries
-        ]
-        slots["weight"] = [weight.data_ptr() for weight in weights]
         if self._has_master:
-            slots["master"] = list(map(self._master, entries, states))
-        self._update_in_python(groups, entries, states)
-        self._kernels.commit(
-            _kernels.table(slots, self.dtype, self._rule._kernel),
-            _kernels.planes(verdict),
-            _kernels.stream(self.device),
-        )
-        for entry, weight in zip(entries, weights, strict=True):
-            if not entry.is_dense:
-                entry.parameter.data.copy_(weight)
-        _torch.mark_changed([entry.parameter for entry in entries])
+            slots["master"] = [m.data_ptr() for m in map(Entry.master_in, entries, states)]
+        with writing(entries) as slots["weight"]:
+            self._update_in_python(groups, entries, states)
+            self._kernels.commit(
+                _kernels.table(slots, self.dtype, self._rule._kernel),
+                _kernels.planes(verdict),
+                _kernels.stream(self.device),
+            )
         self._count_step(states)
 
     def commit_state(self, groups: Groups, used: int) -> None:
         """The half of `commit` that needs no verdict."""
         entries = self._used(used)
-        places = self._places(entries)
+        places = self.places(entries)
         states, slots = [self._states[place] for place in places], self._slots[places]
         slots["weight"] = 0
         self._update_in_python(groups, entries, states)
@@ -240,10 +259,10 @@ class Bucket:
             for tensor in (state[name] for state in states for name in self._rule.state_names):
                 tensor.masked_fill_(tensor.abs() < tiny, 0)
 
-    def replace_gradients(self, verdict: torch.Tensor, used: int) -> None:
-        """Make `verdict` the gradient of the `used` parameters."""
+    def unpack(self, verdict: torch.Tensor, used: int) -> list[tuple[Entry, torch.Tensor]]:
+        """`verdict` as gradients of the `used` parameters, in place of those that were cast."""
         entries = self._used(used)
-        places = self._places(entries)
+        places = self.places(entries)
         gradients = [
             self.entries[place].empty(self.dtype)
             if (gradient := self._gradients[place]) is None
@@ -258,9 +277,8 @@ class Bucket:
             _kernels.stream(self.device),
         )
         _torch.mark_changed(gradients)
-        for entry, gradient in zip(entries, gradients, strict=True):
-            entry.parameter.grad = gradient
         self._count_step([self._states[place] for place in places])
+        return list(zip(entries, gradients, strict=True))
 
     def _count_step(self, states: Sequence[State]) -> None:
         for state in states:

@@ -1,37 +1,80 @@
-"""What to do about a step that is not finite."""
+"""The rule for a step that is not finite."""
 
 from __future__ import annotations
 
-from typing import Literal
+import enum
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from horosign import _log
 from horosign._errors import NonFiniteError
 
 Policy = Literal["skip", "zero", "raise"]
-
 MAX_SKIPS_IN_A_ROW = 50
 
 
+class Action(enum.Enum):
+    COMMIT = enum.auto()
+    CAST_AGAIN = enum.auto()
+    CAST_ZEROS = enum.auto()  # Again, with zeros for the gradients of ranks that found a NaN.
+    SKIP = enum.auto()
+    RAISE = enum.auto()
+
+
+class Ruling(NamedTuple):
+    action: Action
+    message: str = ""
+
+
+def rule(policy: Policy, skipped: int, nonfinite: str, zeroed: str = "") -> Ruling:
+    """What follows a cast that is `nonfinite` in that place, after `skipped` steps in a row.
+
+    `zeroed` is the place whose NaN has already made this cast one of zeros.
+    """
+    cause = f"the gradient or new state of {nonfinite or zeroed} holds a NaN or an infinity"
+    remedy = "lower the learning rate, or look at the data there"
+    if not nonfinite:
+        warning = zeroed and f"{cause}, so the gradients there count as zeros in this step"
+        return Ruling(Action.COMMIT, warning)
+    if policy == "raise":
+        return Ruling(Action.RAISE, f"{cause}; nothing was changed, so {remedy}")
+    if policy == "zero" and not zeroed:
+        return Ruling(Action.CAST_ZEROS)
+    if skipped + 1 >= MAX_SKIPS_IN_A_ROW:
+        count = f"{skipped + 1} steps in a row were skipped"
+        return Ruling(Action.RAISE, f"{count}, the last because {cause}; {remedy}")
+    return Ruling(Action.SKIP, f"{cause}, so this step is skipped ({skipped + 1} in a row)")
+
+
 class Skips:
+    """An optimizer's policy, and its count of skipped steps."""
+
     def __init__(self, policy: Policy = "skip") -> None:
         if policy not in ("skip", "zero", "raise"):
             raise ValueError(f"on_nonfinite is {policy!r}; use 'skip', 'zero' or 'raise'")
-        self._policy = policy
+        self.policy = policy
         self.in_a_row = 0
 
-    def tries_zeros(self, where: str, members: _log.Audience | None, has_tried: bool) -> bool:
-        """Whether to cast again with zeros for the bad gradients. If not, the step is skipped."""
-        cause = f"the gradient or new state of {where} holds a NaN or an infinity"
-        remedy = "lower the learning rate, or look at the data there"
-        if self._policy == "raise":
-            raise NonFiniteError(f"{cause}; nothing was changed, so {remedy}")
-        if self._policy == "zero" and not has_tried:
-            _log.warn(f"{cause}, so the gradients there count as zeros in this step", members)
-            return True
-        self.in_a_row += 1
-        if self.in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise NonFiniteError(
-                f"{self.in_a_row} steps in a row were skipped, the last because {cause}; {remedy}"
-            )
-        _log.warn(f"{cause}, so this step is skipped ({self.in_a_row} in a row)", members)
-        return False
+    def enact(self, ruling: Ruling, audience: _log.Audience | None) -> bool:
+        """Count, warn or raise, and say whether the step commits."""
+        commits = ruling.action is Action.COMMIT
+        self.in_a_row = 0 if commits else self.in_a_row + bool(ruling.message)
+        if ruling.action is Action.RAISE:
+            raise NonFiniteError(ruling.message)
+        if ruling.message:
+            _log.warn(ruling.message, audience)
+        return commits
+
+    def cast(self, cast: Callable[[bool], str]) -> tuple[str, str]:
+        """Without other ranks: `cast(as_zeros)`, and again if the rule asks for zeros.
+
+        Returns `nonfinite` and `zeroed`, of which the first is what `cast` last returned.
+        """
+        nonfinite = cast(False)
+        if nonfinite and rule(self.policy, self.in_a_row, nonfinite).action is Action.CAST_ZEROS:
+            return cast(True), nonfinite
+        return nonfinite, ""
+
+    def commits(self, cast: Callable[[bool], str], audience: _log.Audience | None = None) -> bool:
+        """Cast, and rule on that alone."""
+        return self.enact(rule(self.policy, self.in_a_row, *self.cast(cast)), audience)

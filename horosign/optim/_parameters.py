@@ -10,6 +10,7 @@ import torch
 from horosign import _kernels, _torch
 
 Groups = Sequence[dict[str, Any]]
+Gradients = Sequence[torch.Tensor | None]  # None counts as zeros.
 
 
 class Entry:
@@ -67,6 +68,12 @@ class Entry:
             return tensor
         return self.empty(dtype).copy_(tensor.detach())
 
+    def master_in(self, state: dict[str, Any]) -> torch.Tensor:
+        """The fp32 copy of a 16-bit weight."""
+        master = self.conformed(state.get("master", self.parameter), torch.float32, "the master")
+        state["master"] = master
+        return master
+
     def empty(self, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_permuted(self.shape, self.order, dtype=dtype, device=self.device)
 
@@ -98,6 +105,15 @@ class Parameters:
     def with_gradients(self) -> int:
         """The parameters that have a gradient, as a mask."""
         return mask_of([entry.parameter.grad is not None for entry in self.entries])
+
+    def sparse_gradients(self) -> list[tuple[int, int]]:
+        """The index and the number of sparse dimensions of each."""
+        pairs = enumerate(gradients_of(self.entries))
+        return [(index, g.sparse_dim()) for index, g in pairs if g is not None and g.is_sparse]
+
+
+def gradients_of(entries: Sequence[Entry], as_zeros: bool = False) -> Gradients:
+    return [None] * len(entries) if as_zeros else [entry.parameter.grad for entry in entries]
 
 
 # A set of parameters is a mask: an integer with bit i set for entry i.

@@ -9,10 +9,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 import horosign as hs
-from gpu_habits import DividingAsCuda, other_than_the_cpu
+from gpu_habits import DividingAsCuda, HostReads, other_than_the_cpu
 from horosign._collectives import requests
 from horosign._job.session import Copying
 from samples import FLOATS, assert_same, of_rank
+from training import build, push, weights
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -111,3 +112,29 @@ def test_a_poll_leaves_a_copy_on_the_device_to_itself_and_keeps_its_source(devic
         event.query.return_value = True
         hs.barrier()
     assert sources[0]() is None
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SignAdamW", {}),
+        ("SGD", {"op": hs.MajorityVote}),
+        ("SignAdamW", {"op": hs.Average}),
+        ("SGD", {}),
+        ("SignAdamW", {"schedule": hs.Delayed()}),
+        ("SGD", {"schedule": hs.Delayed()}),
+        ("Signum", {"schedule": hs.Async()}),
+    ],
+    ids=str,
+)
+def test_a_steady_step_reads_from_the_device_at_most_once_and_in_step(name, options, device):
+    model = weights(device)
+    optimizer = hs.DistributedOptimizer(build(name, model.parameters()), groups=3, **options)
+    for step in range(8):
+        optimizer.zero_grad()
+        with HostReads() as in_backward:
+            push(step)(model)
+        with HostReads() as in_step:
+            optimizer.step()
+    optimizer.flush()
+    assert in_backward.calls == [] and len(in_step.calls) <= 1, in_step.calls

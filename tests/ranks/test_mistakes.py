@@ -1,5 +1,7 @@
 """Each mistake raises its own type with its cause, and the next call works."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -157,3 +159,15 @@ def test_cpu_against_cuda_is_a_disagreement(device):
     with pytest.raises(hvd.MismatchError, match="kind of device"):
         hvd.allreduce(torch.ones(2, device=device if hvd.rank() else "cpu"))
     assert_job_is_usable(device)
+
+
+@pytest.mark.ranks(2)
+def test_a_warning_points_at_the_users_call(device):
+    weight = torch.nn.Parameter(torch.ones(3, device=device))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        optimizer = hvd.DistributedOptimizer(hvd.optim.Signum([weight], lr=0.5), num_groups=2)
+        weight.grad = weight.detach() / 0
+        optimizer.step()
+        hvd.allreduce(weight.detach(), average=True)
+    assert [w.filename for w in caught] == [__file__] * (4 if hvd.rank() == 0 else 2)

@@ -81,7 +81,7 @@ def test_a_large_model_goes_in_several_buckets_at_one_bit_a_parameter(device):
     rig.optimizer.step()
     sent = payload_bytes() - before
     rig.check(local)
-    assert len(rig.optimizer._driver.parcels) == 2
+    assert len(rig.optimizer._driver.reducer.buckets) == 2
     assert sent == pytest.approx(570_010 / 8 * 2 * (hs.size() - 1) / hs.size(), rel=0.01)
 
 
@@ -240,7 +240,7 @@ def test_the_carry_outlives_changes_of_buckets_and_idle_steps(device, exchange):
     # Long enough for the others to leave the buckets.
     for step in range(60):
         rig.step(push(step, only=[2]))
-    assert [len(parcel.entries) for parcel in rig.optimizer._driver.parcels] == [1]
+    assert [len(bucket.entries) for bucket in rig.optimizer._driver.reducer.buckets] == [1]
     assert rig.references[model[0]].carry.any()
     for step in range(3):
         rig.step(push(step))

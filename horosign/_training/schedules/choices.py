@@ -1,7 +1,5 @@
 """The two schedules under which a step does not wait for its own verdict."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from dataclasses import KW_ONLY, dataclass
@@ -72,9 +70,6 @@ class Async:
             _require_integer("quorum", self.quorum, 1)
         _require_integer("max_backlog", self.max_backlog, 1, MAX_BACKLOG)
         _require_boolean("local_update", self.local_update)
-
-
-Schedule = Delayed | Async
 
 
 class Round(NamedTuple):

@@ -1,24 +1,22 @@
 """One rank's end of the rounds that csrc/engine/rounds.h describes."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from horosign import _core, _kernels
 from horosign._errors import HorosignError
 from horosign._job import session as _session
-from horosign._job.reports import Note, encode, read_notes
+from horosign._job.reports import Report, encode, read_reports
 from horosign._job.session import CPU, Kind, Members, Own, Pending, Session, once_copied
 
 
 class Verdict(NamedTuple):
     bits: torch.Tensor
-    notes: list[Note]  # Of the voters.
+    reports: list[Report[Any]]  # Of the voters.
 
 
 class Rules(NamedTuple):
@@ -38,6 +36,7 @@ class Rounds:
         self._name = Own(f"the asynchronous vote of optimizer {number}")
         self._verdicts: deque[Pending] = deque()
         self._ballot: Pending | None = None
+        self._epoch = session.epoch
         self._discards = [0] * members.size
         self._ask(rules.max_backlog)
 
@@ -60,27 +59,27 @@ class Rounds:
     def _read(self, operation: _core.Operation) -> object:
         if (words := operation.verdict_words()) is None:
             return None  # The end of a flush.
-        self._note_discards(operation.discards())
+        self._count_discards(operation.discards())
         device = self.device
         bits = torch.empty(2, words, dtype=torch.int64, device=device)
         kernels, stream = _kernels.kernels(device), _kernels.stream(device)
         operation.copy_result(0, bits.data_ptr(), bits.nbytes, kernels, stream)
-        return once_copied(Verdict(bits, read_notes(operation)), device)
+        return once_copied(Verdict(bits, read_reports(operation)), device)
 
-    def _note_discards(self, totals: list[int]) -> None:
+    def _count_discards(self, totals: list[int]) -> None:
         for place, total in enumerate(totals):
             if (more := total - self._discards[place]) > 0:
                 self._discards[place] = total
                 self.session.discards[self._members.ranks[place]] += more
 
-    def cast(self, ballot: torch.Tensor, sharded: bool, commits_seen: int, note: object) -> None:
+    def cast(self, ballot: torch.Tensor, sharded: bool, commits_seen: int, report: object) -> None:
         """Submit `ballot`, which must not change until `is_accepted` has answered."""
 
         def setup(operation: _core.Operation) -> None:
             operation.set_exchange(sharded, True)
             operation.set_bits(ballot.shape[1], _kernels.planes(ballot), (0, 0), None)
             operation.set_round(commits_seen, self.rules.discard_lag, self.rules.quorum)
-            operation.set_report(encode(note))
+            operation.set_report(encode(report))
 
         self._ballot = self._submit(Kind.BALLOT, setup, lambda own: not own.is_discarded(), ballot)
 
@@ -119,10 +118,13 @@ class Rounds:
         flush = self._submit(Kind.FLUSH, finish=_core.Operation.discards)
         while (verdict := self._next()) is not None:
             yield verdict
-        self._note_discards(flush.wait())
+        self._count_discards(flush.wait())
 
     def resume(self) -> None:
         """After a join, which has refused all that was waiting."""
+        if self._epoch is self.session.epoch:
+            return
+        self._epoch = self.session.epoch
         for pending in [*self._verdicts, *filter(None, [self._ballot])]:
             with contextlib.suppress(HorosignError):
                 pending.wait()

@@ -1,7 +1,5 @@
 """Which parameters travel, and in which buckets."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -21,13 +19,13 @@ _PATIENCE_ROUNDS = 32
 class Plan:
     """The parameters that have lately had a gradient on some rank.
 
-    It changes only by what the ranks have agreed at a meeting, so all of them hold the same plan
+    It changes only by what the ranks have agreed at a barrier, so all of them hold the same plan
     and can send a bucket during backward without asking. The first round has none, and waits.
     """
 
-    def __init__(self, grouping: Grouping) -> None:
+    def __init__(self, grouping: Grouping, mask: int = 0) -> None:
         self._grouping = grouping
-        self.mask = 0
+        self.mask = mask
         self._recent = 0
         self._rounds = 0
 

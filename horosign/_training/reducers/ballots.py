@@ -1,31 +1,28 @@
 """One bucket's ballot on its way to a verdict, with its share of the tally's carry."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch
 
-from horosign import _core, _kernels
 from horosign._collectives import options, requests
 from horosign._job.process_sets import resolve
-from horosign._job.reports import read_notes
-from horosign._job.session import Kind, Own
-from horosign._training.driver import Options, Parcel
+from horosign._job.session import Own
+from horosign._training.reducers.voting import Signs
+from horosign._training.replica import Options
 from horosign.optim._bucket import Bucket
 
 # By parameter index, the planes of the tally's carry as csrc/kernels/types.h lays them out.
 Carries = Mapping[int, torch.Tensor]
 
 
-class Ballots(Parcel):
+class Ballots(Signs):
     def __init__(self, bucket: Bucket, given: Options, label: str, carries: Carries | None) -> None:
         """`carries` is None for a rule without a carry. Parameters that it lacks start at 0."""
-        super().__init__(bucket.entries)
-        self.bucket, self._label, self._given = bucket, label, given
-        self._session, self._members = resolve(given.process_set)
+        super().__init__(bucket)
+        self._name, self._given = Own(label), given
+        session, self._members = resolve(given.process_set)
         voters, words, has_carry = self._members.size, bucket.words, carries is not None
-        self._device = self._session.device_for(bucket.device)
+        self._device = session.device_for(bucket.device)
         self._sharded = options.is_sharded(given.exchange, words, voters, given.abstain, has_carry)
         planes = options.verdict_planes(voters, given.abstain, has_carry)
         self._verdict = torch.zeros(planes, words, dtype=torch.int64, device=self._device)
@@ -42,16 +39,13 @@ class Ballots(Parcel):
         if carries is not None:
             self.set_carries(carries)
 
-    def _words_of(self, place: int) -> slice:
-        return slice(int(self.bucket.starts[place]), int(self.bucket.starts[place + 1]))
-
     def set_carries(self, carries: Carries) -> None:
         voters = self._members.size
         zero = [-(voters // 2 >> plane & 1) for plane in range((voters - 1).bit_length())]
         whole = torch.tensor(zero, dtype=torch.int64, device="cpu").view(-1, 1)
         whole = whole.repeat(1, self.bucket.words)
         for place, entry in enumerate(self.entries):
-            part, known = whole[:, self._words_of(place)], carries.get(entry.index)
+            part, known = whole[:, self.bucket.words_of(place)], carries.get(entry.index)
             if known is not None and known.shape == part.shape:
                 part.copy_(known)
         own = whole[:, self._shard].contiguous().to(self._device, copy=True)
@@ -63,39 +57,19 @@ class Ballots(Parcel):
             return {}
         whole = self._carry[0].cpu()
         if self._sharded:
-            name = Own(f"the carry of {self._label}")
+            name = Own(f"the carry of {self._name.label}")
             whole = requests.allgather([whole.t()], name, self._given.process_set).wait()[0][0].t()
         return {
-            entry.index: whole[:, self._words_of(place)].clone(
+            entry.index: whole[:, self.bucket.words_of(place)].clone(
                 memory_format=torch.contiguous_format
             )
             for place, entry in enumerate(self.entries)
         }
 
-    def send(self, *, quiet: bool, note: bytes = b"") -> None:
-        """Start the exchange. `note` travels with the ballot, and `arrive` returns everyone's."""
-        ballot, carry = self.bucket.ballot.to(self._device), self._carry
-
-        def setup(operation: _core.Operation) -> None:
-            operation.set_exchange(self._sharded, self._given.abstain)
-            operation.set_bits(
-                self.bucket.words,
-                _kernels.planes(ballot),
-                _kernels.planes(self._verdict),
-                carry and (carry[0].data_ptr(), carry[1].data_ptr()),
-            )
-            operation.set_report(note)
-            if quiet:
-                operation.set_quiet()
-
-        self.pending = self._session.submit(
-            Kind.CAST,
-            self._members,
-            Own(self._label),
-            device=self._device,
-            held=(ballot, self._verdict, carry),
-            setup=setup,
-            finish=read_notes,
+    def send(self) -> None:
+        ballot, process_set = self.bucket.ballot.to(self._device), self._given.process_set
+        self.pending = requests.exchange(
+            ballot, self._verdict, self._name, process_set, sharded=self._sharded, carry=self._carry
         )
 
     @property
@@ -110,7 +84,7 @@ class Ballots(Parcel):
         if self.mask & ~used:
             for place, entry in enumerate(self.entries):
                 if not used >> entry.index & 1:
-                    words, first = self._words_of(place), self._shard.start
+                    words, first = self.bucket.words_of(place), self._shard.start
                     own = slice(max(words.start - first, 0), max(words.stop - first, 0))
                     new[:, own] = old[:, own]
         self._carry = new, old

@@ -1,0 +1,104 @@
+"""Which gradients a backward has finished, which bucket is complete, and when a pass has ended."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from horosign import _torch
+from horosign._job import session
+from horosign._training.barrier import Barrier
+from horosign._training.schedules.base import Schedule
+from horosign.optim._parameters import Entry
+
+# Those that the running backward has reached.
+_reached: weakref.WeakSet[GradientHooks] = weakref.WeakSet()
+
+
+def _end_pass() -> None:
+    # Every rank visits the process sets in one order, so that sets which overlap cannot deadlock.
+    reached = sorted(_reached, key=GradientHooks.order)
+    _reached.clear()
+    due: dict[Barrier, list[int]] = {}
+    for hooks in reached:
+        hooks.passes += 1
+        if hooks.schedule.pass_ended() and hooks.is_due:
+            replica = hooks.schedule.replica
+            due.setdefault(replica.barrier, []).append(replica.number)
+    for barrier, numbers in due.items():
+        barrier.after_pass(numbers)
+
+
+def _remove(handles: dict[torch.Tensor, Any]) -> None:
+    for handle in handles.values():
+        handle.remove()
+
+
+class GradientHooks:
+    def __init__(self, schedule: Schedule[Any]) -> None:
+        self.schedule = schedule
+        self.passes_per_step = 1
+        self.holds_back = False  # Inside no_sync().
+        self.passes = 0
+        self.is_due = False  # Whether the running pass is one whose gradients are sent.
+        self._backward_id = -1
+        self._followed: Sequence[Entry] = ()
+        # By a parameter's id: the place of its bucket, and the ids that the pass still owes that.
+        self._awaited: dict[int, tuple[int, set[int]]] = {}
+        self._handles: dict[torch.Tensor, Any] = {}
+        weakref.finalize(self, _remove, self._handles)
+
+    def order(self) -> tuple[int | None, int]:
+        replica = self.schedule.replica
+        return replica.options.process_set.process_set_id, replica.number
+
+    def follow(self, entries: Sequence[Entry]) -> None:
+        """Put a hook on each parameter that has none yet."""
+        if entries is self._followed:
+            return
+        self._followed, hooks = entries, weakref.ref(self)
+
+        def hook(parameter: torch.Tensor) -> None:
+            if (alive := hooks()) is not None:
+                alive._on_gradient(parameter)
+
+        for parameter in (entry.parameter for entry in entries):
+            if parameter not in self._handles and parameter.is_floating_point():
+                # A frozen parameter takes no hook, but keeps one for when it is unfrozen.
+                was_trainable = parameter.requires_grad
+                parameter.requires_grad_(True)
+                self._handles[parameter] = parameter.register_post_accumulate_grad_hook(hook)
+                parameter.requires_grad_(was_trainable)
+
+    def restart(self) -> None:
+        """Start the count of passes again."""
+        self.passes = 0
+        _reached.discard(self)  # It is still there if a backward has raised.
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        if (backward_id := _torch.backward_id()) != self._backward_id:
+            self._backward_id = backward_id
+            self._enter_backward()
+        if self.is_due and id(parameter) in self._awaited:
+            place, owed = self._awaited[id(parameter)]
+            owed.discard(id(parameter))
+            if not owed:
+                self.schedule.bucket_ready(place)
+
+    def _enter_backward(self) -> None:
+        if session.active is None or self.schedule.replica.options.process_set._members is None:
+            self.is_due = False
+            return
+        _torch.after_backward(_end_pass)
+        if self in _reached:
+            return
+        self.schedule.attach()
+        _reached.add(self)
+        self.is_due = self.passes + 1 >= self.passes_per_step and not self.holds_back
+        self._awaited.clear()
+        for place, bucket in enumerate(self.schedule.early_buckets() if self.is_due else ()):
+            owed = {id(entry.parameter) for entry in bucket.entries}
+            self._awaited |= dict.fromkeys(owed, (place, owed))

@@ -1,0 +1,93 @@
+"""How often each rank's bits are on the side of the verdict."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from horosign import _kernels, _log
+from horosign._collectives import requests
+from horosign._job.process_sets import resolve
+from horosign._job.session import CPU, Own, Pending
+from horosign._training.replica import Replica
+from horosign.optim._bucket import Bucket
+
+WINDOW_STEPS = 50
+# In `make bad-voters` an honest rank's share stays within 4 points of the median. A carry's
+# rounding decides most bits, so with one they stay within 0.2, and a bad rank is only 5 behind.
+_FAR_BELOW, _FAR_BELOW_WITH_CARRY = 0.08, 0.03
+
+
+def count(ballot: torch.Tensor, verdict: torch.Tensor, counts: torch.Tensor) -> None:
+    """Add to `counts` the bits that count, and those of them against the verdict."""
+    own, common, device = _kernels.planes(ballot), _kernels.planes(verdict), ballot.device
+    kernels, stream = _kernels.kernels(device), _kernels.stream(device)
+    kernels.compare(own, common, ballot.shape[1], counts.data_ptr(), stream)
+
+
+class Agreement:
+    def __init__(self, replica: Replica, has_carry: bool) -> None:
+        self._replica = replica
+        self._far_below = _FAR_BELOW_WITH_CARRY if has_carry else _FAR_BELOW
+        # Every rank's counts in each step. They stay on the device until someone asks.
+        self._window: deque[torch.Tensor] = deque(maxlen=WINDOW_STEPS)
+        self._pending: Pending | None = None
+        self._steps = 0
+        self._named: set[int] = set()
+
+    def record(self, verdicts: Sequence[tuple[Bucket, torch.Tensor]]) -> None:
+        """Count this step's bits, and share the counts in the background."""
+        self._collect()
+        devices = sorted({bucket.device for bucket, _ in verdicts}, key=str, reverse=True)
+        counts = {device: torch.zeros(2, dtype=torch.int64, device=device) for device in devices}
+        padding = 0
+        for bucket, verdict in verdicts:
+            count(bucket.ballot, verdict, counts[bucket.device])
+            if bucket.ballot.shape[0] == 1:  # Spare bits read as unanimous votes for +1.
+                padding += bucket.words * _kernels.WORD_BITS - bucket.numel
+        total, *others = counts.values()
+        for other in others:
+            total += other.to(total.device, non_blocking=True)
+        total[0].sub_(padding)
+        name = Own(f"the agreement of optimizer {self._replica.number}")
+        self._pending = requests.allgather([total], name, self._replica.options.process_set)
+
+    def add(self, counts: Mapping[int, Sequence[int]]) -> None:
+        """Take in what some ranks have counted. Late ballots agree less, so none is named."""
+        rows = [counts.get(rank, (0, 0)) for rank in self._replica.members.ranks]
+        self._window.append(torch.tensor(rows, device=CPU))
+
+    def _collect(self) -> None:
+        if self._pending is None:
+            return
+        pending, self._pending = self._pending, None
+        self._window.append(pending.wait(for_any_stream=False)[0].tensor.view(-1, 2))
+        self._steps += 1
+        if self._steps % WINDOW_STEPS == 0 and self._replica.members.size > 2:
+            self._name_outliers()
+
+    def _totals(self) -> list[list[int]]:
+        if not self._window:
+            return [[0, 0]] * resolve(self._replica.options.process_set)[1].size
+        return torch.stack([step.to(self._window[-1]) for step in self._window]).sum(0).tolist()
+
+    def shares(self) -> list[float]:
+        self._collect()
+        return [1 - against / bits if bits else math.nan for bits, against in self._totals()]
+
+    def _name_outliers(self) -> None:
+        shares, members = self.shares(), self._replica.members
+        usual = math.nan if any(map(math.isnan, shares)) else statistics.median(shares)
+        # Three standard deviations of a share, which matter only for a tiny model.
+        chance = 1.5 / max(1, min(bits for bits, _ in self._totals())) ** 0.5
+        for rank, share in zip(members.ranks, shares, strict=True):
+            if share < usual - self._far_below - chance and rank not in self._named:
+                self._named.add(rank)
+                _log.warn(
+                    f"rank {rank} agreed with the verdict in {share:.0%} of its bits over the last "
+                    f"{WINDOW_STEPS} steps, where most ranks agreed in {usual:.0%}; check its "
+                    "data, code and hardware",
+                    members,
+                )

@@ -1,0 +1,122 @@
+"""The vote of all members, bucket by bucket."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from horosign._job.reports import share
+from horosign._training.reducers.ballots import Ballots, Carries
+from horosign._training.reducers.base import Move
+from horosign._training.reducers.voting import Voting
+from horosign._training.replica import Replica
+from horosign.optim._bucket import Bucket
+from horosign.optim._parameters import Entry, Groups, select
+
+
+class Vote(Voting[Ballots]):
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(replica)
+        self._parked: dict[int, torch.Tensor] = {}  # The carries of parameters outside the plan.
+
+    def start_afresh(self, in_new_session: bool) -> None:
+        super().start_afresh(in_new_session)
+        if in_new_session:
+            self._parked = {}
+
+    def _make_bucket(self, number: int, entries: Sequence[Entry]) -> Ballots:
+        options = self.replica.options
+        bucket, carries = Bucket(entries, self.rule, options.abstain), self._parked
+        label = f"ballot {number} of optimizer {self.replica.number}"
+        return Ballots(bucket, options, label, carries if self.has_carry else None)
+
+    def make_buckets(self) -> None:
+        self._parked = self._gather_carries()
+        super().make_buckets()
+        for entry in select(self.replica.entries, self.plan.mask):
+            self._parked.pop(entry.index, None)
+
+    def _gather_carries(self) -> dict[int, torch.Tensor]:
+        gathered = (ballots.gather_carries().items() for ballots in self.buckets)
+        return self._parked | {index: carry for pairs in gathered for index, carry in pairs}
+
+    def set_carries(self, carries: Carries) -> None:
+        """On every member at once. Parameters that `carries` lacks start at 0."""
+        self._parked, self.must_zero_carry = dict(carries), False
+        for ballots in self.buckets if self.has_carry else ():
+            ballots.set_carries(carries)
+
+    def loaded(self) -> None:
+        super().loaded()
+        self.must_zero_carry = self.has_carry and bool(self.buckets or self._parked)
+
+    def _count(self, used: int) -> list[Ballots]:
+        """Take in the tally of the buckets that have a `used` parameter, and return those."""
+        buckets = [ballots for ballots in self.buckets if ballots.mask & used]
+        if buckets:
+            self.agreement.record([(ballots.bucket, ballots.verdict) for ballots in buckets])
+        for ballots in buckets:
+            ballots.commit_carry(used)
+        numel = sum(ballots.bucket.numel for ballots in buckets)
+        self.replica.session.count_fp32_allreduce(self.replica.members, numel)
+        return buckets
+
+    def commit(self, used: int) -> list[tuple[Entry, torch.Tensor]]:
+        """Apply the verdicts. For a rule that moves no weights, give them as gradients instead."""
+        gradients = []
+        for ballots in self._count(used):
+            with self.replica.session.timed("apply", ballots.bucket.name):
+                if self.rule._moves_weights:
+                    ballots.bucket.commit(self.replica.groups, ballots.verdict, used)
+                else:
+                    gradients += ballots.bucket.unpack(ballots.verdict, used)
+        return gradients
+
+    def send_all(self, groups: Groups, used: int) -> Move:
+        self.has_loaded = False
+        for ballots in self.buckets:
+            ballots.send()
+        self.commit_state(self.replica.groups, used)
+        return Move([ballots.bucket.ballot for ballots in self.buckets], groups, used)
+
+    def receive(self, own: Move, agreed: int, zeroes_carry: bool) -> Move:
+        for ballots in self.buckets:
+            ballots.arrive()
+        self._count(agreed)
+        if zeroes_carry:
+            self.set_carries({})
+        if not self.has_loaded:
+            self._correct_state(own, agreed)
+        # Copies, as the next exchange starts before they are applied.
+        return Move([ballots.verdict.clone() for ballots in self.buckets], own.groups, agreed)
+
+    def _correct_state(self, own: Move, agreed: int) -> None:
+        """Make up for what this rank could not know when it committed its state."""
+        missed = agreed & ~own.mask  # A gradient that only others had counts as zeros here.
+        for bucket in (ballots.bucket for ballots in self.buckets if ballots.mask & missed):
+            spare = torch.empty_like(bucket.ballot)
+            bucket.cast(own.groups, [None] * len(bucket.entries), 0, 1, spare)
+            bucket.commit_state(own.groups, missed)
+        # Zeros take sides by the count of commits, and cancel only if all ranks have the same.
+        if not agreed and not self.has_carry:
+            for entry in select(self.replica.entries, own.mask):
+                self.rule.state[entry.parameter]["step"] -= 1
+
+    def shared_state(self) -> dict[str, Any]:
+        replica = self.replica
+        if not self.rule._moves_weights:
+            pairs = ((e.index, self.rule.state.get(e.parameter)) for e in replica.entries)
+            return {"commits": {index: state["step"] for index, state in pairs if state}}
+        if not self.has_carry:
+            return {}
+        label = f"the carry of optimizer {replica.number}"
+        reports = share(replica.session, replica.members, label, self.must_zero_carry)
+        return {"carries": {} if any(r.content for r in reports) else self._gather_carries()}
+
+    def load_shared_state(self, shared: Mapping[str, Any]) -> None:
+        """Carries are of use only among as many ranks as saved them."""
+        self.set_carries(shared.get("carries", {}))
+        if not self.rule._moves_weights:
+            self.rule.state.clear()
+            for index, commits in shared.get("commits", {}).items():
+                self.rule.state[self.replica.entries[index].parameter] = {"step": commits}

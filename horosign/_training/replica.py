@@ -1,0 +1,103 @@
+"""One wrapped optimizer on this rank: what every part of its step needs to know."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from horosign._collectives.compression import Compressor
+from horosign._collectives.options import OP_NAMES, Exchange, MajorityVote
+from horosign._job.process_sets import ProcessSet
+from horosign._job.reports import digest
+from horosign._job.session import Members, Session
+from horosign._training import checks
+from horosign._training.barrier import Barrier
+from horosign._training.reducers.plan import Grouping, Plan
+from horosign._training.report import Digests
+from horosign.optim._nonfinite import Policy, Skips
+from horosign.optim._parameters import Entry, Groups, Parameters
+
+
+@dataclass(frozen=True)
+class Options:
+    op: int
+    process_set: ProcessSet
+    compression: Compressor
+    predivide: float
+    grouping: Grouping
+    sparse_as_dense: bool
+    exchange: Exchange
+    abstain: bool
+    overlap: bool
+    on_nonfinite: Policy
+
+
+class Replica:
+    session: Session  # These two once its schedule has attached.
+    members: Members
+
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str], options: Options
+    ) -> None:
+        self.optimizer, self.options = optimizer, options
+        self.skips = Skips(options.on_nonfinite)
+        self.parameters = Parameters(names)
+        self.parameters.refresh(self.groups)
+        self.checks = checks.Checks(is_lenient=options.op != MajorityVote)
+        self.barrier = Barrier.of(options.process_set)
+        self.number = next(self.barrier.numbers)
+        self.epoch: object = None  # The session's, when its schedule last attached.
+        self.steps = 0  # Calls of step() or synchronize() that all members have made together.
+        # What the ranks must have in common, besides the parameters. Each part adds its own.
+        self.description: dict[str, object] = {
+            "the optimizer": type(optimizer).__name__,
+            "op": OP_NAMES[options.op],
+            "on_nonfinite": options.on_nonfinite,
+        }
+        self._described: list[Entry] | None = None
+
+    @property
+    def groups(self) -> Groups:
+        return self.optimizer.param_groups
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self.parameters.entries
+
+    @property
+    def is_member(self) -> bool:
+        """Outside its process set, an optimizer steps on its own gradients."""
+        process_set = self.options.process_set
+        return process_set.process_set_id is None or process_set._members is not None
+
+    def refresh(self) -> None:
+        """Catch up with the optimizer's parameters."""
+        self.parameters.refresh(self.groups)
+        if (entries := self.entries) is self._described:
+            return
+        self._described, votes = entries, self.options.op == MajorityVote
+        description = {**self.description, "the number of parameters": len(entries)}
+        description |= {f"parameter '{e.name}'": e.describe(with_layout=votes) for e in entries}
+        buckets = Plan(self.options.grouping, (1 << len(entries)) - 1).buckets(entries)
+        description["the buckets' layout"] = digest(
+            [[(e.index, e.group) for e in b] for b in buckets]
+        )
+        self.checks.describe("model", description)
+
+    def digests(self, weights: Iterable[tuple[Entry, torch.Tensor]] | None) -> Digests:
+        """Of the model, its options as they are now, and any `weights` that are to be compared."""
+        self.checks.describe("options", checks.describe_options(self.groups))
+        sums = checks.describe_weights(weights) if weights and self.members.size > 1 else None
+        self.checks.describe("weights", sums)
+        return self.checks.digests
+
+    def step_digests(self) -> Digests:
+        self.refresh()
+        return self.digests(self.weights() if self.steps % checks.CHECKSUM_EVERY == 0 else None)
+
+    def weights(self) -> list[tuple[Entry, torch.Tensor]]:
+        return [(entry, entry.parameter) for entry in self.entries]
+
+    def review(self, digests: Iterable[Digests]) -> None:
+        """Raise or warn if the members' digests differ. All of them call it."""
+        self.checks.review(self.session, self.members, list(digests))

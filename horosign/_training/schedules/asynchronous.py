@@ -1,0 +1,229 @@
+"""Voting at each rank's own pace. No call but flush() waits for all ranks, not even the checks."""
+
+import contextlib
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from horosign import _kernels, _log
+from horosign._collectives.options import is_sharded
+from horosign._errors import MismatchError
+from horosign._job.process_sets import resolve
+from horosign._job.session import Members
+from horosign._torch import Scaling
+from horosign._training import checks
+from horosign._training.reducers import agreement
+from horosign._training.reducers.base import Move
+from horosign._training.reducers.round_vote import RoundVote
+from horosign._training.reducers.rounds import Rounds, Rules, Verdict
+from horosign._training.report import AsyncReport, pack, union, unpack
+from horosign._training.schedules.choices import Async, Round
+from horosign._training.schedules.comparisons import Comparisons
+from horosign._training.schedules.deferred import Deferred
+from horosign._training.weights.base import SharedWeights
+from horosign.optim._bucket import first_nonfinite
+
+LOGGED_ROUNDS = 1024
+_MOST_VERDICTS_AHEAD = 4
+# A rank is told that its data goes unused once this many of its last ballots were discarded.
+_WINDOW_BALLOTS, _NEARLY_ALL = 10, 9
+
+
+def rules_for(choice: Async, size: int) -> Rules:
+    quorum = min(int(choice.quorum or size // 2 + 1), size)
+    ratio = float(choice.lagged_grad_discard_ratio)
+    if ratio * size <= quorum - 1:
+        raise ValueError(
+            f"with lagged_grad_discard_ratio={ratio:g} among {size} ranks, the last ballot of a "
+            f"quorum of {quorum} would always be discarded for the {quorum - 1} before it; raise "
+            f"the ratio above {(quorum - 1) / size:g}, or lower the quorum"
+        )
+    return Rules(quorum, ratio * size, int(choice.max_backlog))
+
+
+class AsyncSchedule(Deferred[RoundVote]):
+    def __init__(
+        self, reducer: RoundVote, weights: Callable[[Any], SharedWeights], choice: Async
+    ) -> None:
+        super().__init__(reducer, weights, choice)
+        self._choice = choice
+        self.log: deque[Round] = deque(maxlen=LOGGED_ROUNDS)
+        self._steps = 0
+        self._comparisons = Comparisons(self.replica)
+        self._discarded: deque[bool] = deque(maxlen=_WINDOW_BALLOTS)
+        self._has_warned_of_discards = False
+        if self.replica.is_member:
+            self._open_rounds()  # Now, or the others would wait for this rank's first step.
+
+    def mode(self) -> str:
+        quorum = rules_for(self._choice, self.replica.members.size).quorum
+        return f"{super().mode()}, in asynchronous rounds of {quorum}"
+
+    def _open_rounds(self) -> None:
+        session, members = resolve(self.replica.options.process_set)
+        device, rules = self.reducer.engine_device(), rules_for(self._choice, members.size)
+        self._rounds = Rounds(session, members, self.replica.number, device, rules)
+        weakref.finalize(self, self._rounds.close).atexit = False
+        self._verdicts_applied = self._commits_seen = 0  # The commits are those of other ranks.
+        self._last_cast = self._last_applied = -1  # Of this rank's steps.
+        # As Agreement counts it, of the last ballot that has met its verdict.
+        self._agreed = _kernels.Readout(torch.zeros(2, dtype=torch.int64, device=device))
+        self._comparisons.clear()
+        self.forget()
+
+    def start_afresh(self, in_new_session: bool) -> None:
+        super().start_afresh(in_new_session)
+        if not hasattr(self, "_rounds") or self._rounds.session is not self.replica.session:
+            self._open_rounds()
+        else:
+            self._rounds.resume()
+
+    def _follow_model(self) -> None:
+        """Ranks are at one and the same verdict only after a flush, so only then may it change."""
+        if (travelling := self.needs_buckets()) is not None:
+            if not self.is_flushed:
+                raise ValueError(
+                    f"rank {self.replica.session.rank} has added, unfrozen or converted parameters "
+                    "in the middle of asynchronous rounds; call optimizer.flush() on every rank "
+                    "first"
+                )
+            if (device := self.reducer.engine_device()) != self._rounds.device:
+                raise ValueError(
+                    f"the model is on {device}, but was on {self._rounds.device} when its "
+                    "optimizer was wrapped with hs.Async; move it before wrapping"
+                )
+            self.make_buckets(travelling)
+        if self.is_flushed:
+            self.is_flushed = False
+            self._comparisons.open(self.reducer.plan.mask, self.reducer.has_loaded)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Where ballots do not fit together, the comparison of the models can say why."""
+        try:
+            yield
+        except MismatchError:
+            self._comparisons.review(waits=True)
+            raise
+
+    def step(self, scaling: Scaling | None) -> bool:
+        vote = self.reducer
+        self._follow_model()
+        self._comparisons.review(waits=False)
+        with self._explained():
+            owed = self._last_cast if self._await_ballot() else -1
+            ballots = {owed: vote.ballot.clone()} if self._last_applied < owed else {}
+            try:
+                used = self._send()
+            finally:
+                self._steps += 1
+                vote.release()
+            for verdict in self._rounds.verdicts(lambda: self._last_applied < owed):
+                self._apply(verdict, ballots)
+        if used and self._choice.local_update and self._last_applied < self._last_cast:
+            self.weights.advance(None, Move(vote.split(vote.ballot), self._local_groups(), used))
+        else:
+            self.weights.take_off()
+        return False
+
+    def _local_groups(self) -> list[dict[str, Any]]:
+        """A step lasts size / quorum rounds, so the next gradient takes effect about twice as many
+        verdicts from now. The local step stands in for as many of them as its ballot foretells."""
+        size, persistence = self.replica.members.size, self.reducer.rule._persistence
+        ahead = min(2 * size / self._rounds.rules.quorum, _MOST_VERDICTS_AHEAD)
+        return [
+            {"lr": lr * (1 + persistence(group) * (ahead - 1)), "weight_decay": weight_decay}
+            for group, (lr, weight_decay) in zip(self.replica.groups, self._rates(), strict=True)
+        ]
+
+    def _rates(self) -> list[tuple[float, float]]:
+        return [(float(g["lr"]), float(g["weight_decay"])) for g in self.replica.groups]
+
+    @property
+    def _itself(self) -> Members:
+        """The audience for a warning about what only this rank knows."""
+        return Members.of([self.replica.session.rank], self.replica.session.rank)
+
+    def _await_ballot(self) -> bool:
+        if (is_accepted := self._rounds.is_accepted()) is None:
+            return False
+        self.replica.session.totals["ballots_discarded"] += not is_accepted
+        self._discarded.append(not is_accepted)
+        if sum(self._discarded) >= _NEARLY_ALL and not self._has_warned_of_discards:
+            self._has_warned_of_discards = True
+            _log.warn(
+                f"{sum(self._discarded)} of rank {self.replica.session.rank}'s last "
+                f"{len(self._discarded)} ballots came too late and were discarded, so its data "
+                "goes unused; give it smaller batches, or raise lagged_grad_discard_ratio",
+                self._itself,
+            )
+        return is_accepted
+
+    def _cast(self, as_zeros: bool) -> str:
+        self.cast_all(as_zeros)
+        name = first_nonfinite(self.reducer.buckets, also=self._agreed)
+        return name and f"'{name}' on rank {self.replica.session.rank}"
+
+    def _send(self) -> int:
+        """Returns the parameters that the ballot votes on, which are none if none was cast."""
+        replica, vote, used = self.replica, self.reducer, self.replica.parameters.with_gradients()
+        if not (replica.skips.commits(self._cast, self._itself) and used):
+            return 0
+        ballot, model = vote.seal(used), replica.checks.digests["model"]
+        step, agreed = float(self._steps), self._agreed.values[0]
+        report = AsyncReport(model, vote.plan.mask, used, step, self._rates(), agreed)
+        exchange, words = replica.options.exchange, ballot.shape[1]
+        sharded = is_sharded(exchange, words, replica.members.size, abstain=True, carries=False)
+        self._rounds.cast(ballot, sharded, self._commits_seen, pack(report))
+        self._last_cast = self._steps
+        vote.commit_state(replica.groups, used)
+        return used
+
+    def _apply(self, verdict: Verdict, earlier: dict[int, torch.Tensor]) -> None:
+        """`earlier` has, by its step, a ballot of this rank's that has made way for a newer one."""
+        vote, rank = self.reducer, self.replica.session.rank
+        reports = unpack(AsyncReport, verdict.reports)
+        layout = self.replica.checks.digests["model"], vote.plan.mask
+        for report in reports:
+            if (report.content.model, report.content.planned) != layout:
+                raise MismatchError(
+                    f"rank {report.ranks[0]} votes on another model than rank {rank}'s"
+                )
+        voters = dict(sorted((n, report.content) for report in reports for n in report.ranks))
+        steps = {voter: int(report.step) for voter, report in voters.items()}
+        # The voter that is furthest along its learning-rate schedule sets the rates.
+        rates = [(lr, decay) for lr, decay in max(voters.values(), key=lambda v: v.step).rates]
+        groups = [{"lr": lr, "weight_decay": decay} for lr, decay in rates]
+        used = union(report.used for report in voters.values())
+        self.weights.advance(Move(vote.split(verdict.bits), groups, used), None)
+        vote.agreement.add({voter: report.agreed for voter, report in voters.items()})
+        if rank in steps:
+            self._last_applied = steps[rank]
+            counts = self._agreed.tensors[0].zero_()
+            agreement.count(earlier.get(steps[rank], vote.ballot), verdict.bits, counts)
+        self.log.append(Round(self._verdicts_applied, steps, rates))
+        self._verdicts_applied += 1
+        self._commits_seen += len(steps) - (rank in steps)
+        if self._verdicts_applied % checks.CHECKSUM_EVERY == 0:
+            self._comparisons.start()
+
+    def flush(self, *, compares: bool = True) -> None:
+        if not self.replica.is_member:
+            return
+        self.attach()
+        self._follow_model()
+        self.weights.take_off()
+        if compares:
+            self._comparisons.await_opening()
+        with self._explained():
+            for verdict in self._rounds.flush():
+                self._apply(verdict, {})
+            self._await_ballot()
+        self.is_flushed = True
+        if compares:
+            self._comparisons.start()
+            self._comparisons.review(waits=True)
+        self._comparisons.clear()

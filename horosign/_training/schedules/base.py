@@ -1,0 +1,107 @@
+"""What the driver and the gradient hooks ask of a schedule."""
+
+import abc
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from horosign import _log, _torch
+from horosign._errors import HorosignError
+from horosign._job.process_sets import resolve
+from horosign._torch import Scaling
+from horosign._training.reducers.base import Reducer, Transfer
+from horosign.optim._parameters import gradients_of
+
+_Reducer = TypeVar("_Reducer", bound=Reducer[Any])
+_UNDER_DDP = (
+    "this model is also wrapped in DistributedDataParallel (as Hugging Face's Trainer does), which "
+    "sends every gradient in full, so horosign saves no bytes; train the bare model in a loop of "
+    "your own"
+)
+
+
+class Schedule(abc.ABC, Generic[_Reducer]):
+    moves_weights = True  # Or it only gets the gradients ready for the optimizer's own step.
+    skips_synchronize = False
+
+    def __init__(self, reducer: _Reducer) -> None:
+        self.reducer, self.replica = reducer, reducer.replica
+        self.overlap = self.replica.options.overlap
+
+    @abc.abstractmethod
+    def step(self, scaling: Scaling | None) -> bool:
+        """Do the job's part of a step, and say whether the optimizer's own update is to follow."""
+
+    def mode(self) -> str:
+        return self.reducer.mode()
+
+    def attach(self, *, has_work: bool = True) -> None:
+        """Find the session, and start afresh if it is new or a join has ended."""
+        replica = self.replica
+        session, replica.members = resolve(replica.options.process_set)
+        if has_work and "setup_bytes_sent" not in session.totals:
+            session.totals["setup_bytes_sent"] = session.engine.stats()["bytes_sent"]
+        if session.epoch is replica.epoch:
+            return
+        is_new = replica.epoch is None or session is not replica.session
+        if replica.epoch is None:
+            _log.say(f"{type(replica.optimizer).__name__} {self.mode()}", replica.members)
+            if _torch.is_under_ddp(entry.parameter for entry in replica.entries):
+                _log.warn(_UNDER_DDP, replica.members)
+        for bucket in () if is_new else self.reducer.buckets:
+            with contextlib.suppress(HorosignError):  # The join has refused or finished it.
+                bucket.arrive()
+        replica.session, replica.epoch = session, session.epoch
+        self.start_afresh(is_new)
+
+    def start_afresh(self, in_new_session: bool) -> None:
+        self.reducer.start_afresh(in_new_session)
+
+    def cast_all(self, as_zeros: bool = False) -> None:
+        for bucket in self.reducer.buckets:
+            self.reducer.cast(bucket, gradients_of(bucket.entries, as_zeros))
+
+    def early_buckets(self) -> Sequence[Transfer]:
+        """Those that are sent during backward."""
+        return self.reducer.buckets if self.overlap else ()
+
+    def stop_overlap(self, why: str) -> None:
+        if self.overlap:
+            self.overlap = False
+            _log.say(
+                f"{type(self.replica.optimizer).__name__} no longer sends during backward, because "
+                f"{why}; results are the same, and overlap=False chooses this from the start",
+                self.replica.members,
+            )
+
+    def bucket_ready(self, place: int) -> None:
+        """Backward has finished the gradients of one of the early buckets."""
+
+    def pass_ended(self) -> bool:
+        """Says whether a pass whose gradients are due ends with a round of averaging."""
+        return False
+
+    def restart(self) -> None:
+        """The count of passes starts again."""
+
+    def gradients_cleared(self) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def check_step(self, scaling: Scaling | None) -> None:
+        """Raise for a step that this schedule cannot take."""
+
+    def flush(self, *, compares: bool = True) -> None:
+        """Apply all that is outstanding; then, if `compares`, check the replicas."""
+
+    def shared_weights(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def shared_state(self) -> dict[str, Any]:
+        self.attach(has_work=False)
+        return self.reducer.shared_state()
+
+    def load_shared_state(self, shared: Mapping[str, Any]) -> None:
+        self.attach(has_work=False)
+        self.replica.refresh()
+        self.reducer.load_shared_state(shared)

@@ -1,0 +1,57 @@
+"""Comparing replicas in the background, for ranks that are at different verdicts."""
+
+from collections import deque
+
+from horosign._errors import MismatchError
+from horosign._job.reports import Description, Report, first_difference, post
+from horosign._job.session import Own, Pending
+from horosign._training import checks
+from horosign._training.replica import Replica
+
+
+class Comparisons:
+    """Every rank starts the same ones, at the same counts of verdicts."""
+
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._options_may_differ = False  # They do once the ranks' schedulers have run.
+        self.clear()
+
+    def clear(self) -> None:
+        self._pending: deque[Pending] = deque()
+        self._opening: Pending | None = None  # The first since a flush.
+
+    def start(self, **topics: Description) -> Pending | None:
+        """Of the weights, and of any further `topics`."""
+        replica, is_quiet = self._replica, not topics
+        if replica.members.size == 1:
+            return None
+        topics["weights"] = checks.describe_weights(replica.weights())
+        name = Own(f"the comparison of optimizer {replica.number}", counted=True)
+        self._pending.append(post(replica.session, replica.members, name, topics, quiet=is_quiet))
+        return self._pending[-1]
+
+    def open(self, planned: int, has_loaded: bool) -> None:
+        """The first after a flush, which has the model too."""
+        replica = self._replica
+        frozen = [entry.name for entry in replica.entries if not planned >> entry.index & 1]
+        topics = {"model": {**replica.checks.descriptions["model"], "what is frozen": frozen}}
+        if not (self._options_may_differ or has_loaded):
+            topics["options"] = dict(checks.describe_options(replica.groups))
+        self._options_may_differ, self._opening = True, self.start(**topics)
+
+    def await_opening(self) -> None:
+        """A rank that has already raised for what that one shows will not come to a flush."""
+        if self._opening is not None:
+            self._opening.wait()
+            self.review(waits=False)
+
+    def review(self, waits: bool) -> None:
+        while self._pending and (waits or self._pending[0].poll()):
+            reports = self._pending[0].wait()
+            self._pending.popleft()
+            for topic in reports[0].content:
+                known = [Report(r.content[topic], r.ranks) for r in reports if topic in r.content]
+                if text := first_difference(known):
+                    when = ", straight after optimizer.flush()" if topic == "weights" else ""
+                    raise MismatchError(f"{text}; {checks.REMEDIES[topic]}{when}")

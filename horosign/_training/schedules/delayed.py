@@ -1,0 +1,214 @@
+"""Applying each verdict or average one step late.
+
+A step first takes in what the last one sent, then sends its own ballot and report, and only then
+touches the weights. So the link is busy for as much of the time as can be.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from horosign import _kernels, _log, _torch
+from horosign._collectives import requests
+from horosign._errors import HorosignError, MismatchError
+from horosign._job.reports import Report, post, share
+from horosign._job.session import Own, Pending
+from horosign._torch import Scaling
+from horosign._training import checks
+from horosign._training.reducers.base import Move, Reducer
+from horosign._training.report import StepReport, absent, decide, pack, unpack
+from horosign._training.schedules.base import Schedule
+from horosign._training.schedules.choices import Delayed
+from horosign._training.schedules.deferred import Deferred
+from horosign._training.weights.base import SharedWeights
+from horosign.optim._bucket import first_nonfinite
+from horosign.optim._parameters import select
+
+_LISTS = frozenset(["params", "param_names"])  # The keys of a group that are not options.
+
+
+class _Sent(NamedTuple):
+    reports: Pending
+    own: Move
+
+
+class DelayedSchedule(Deferred[Reducer[Any]]):
+    def __init__(
+        self, warm_up: Schedule[Any], weights: Callable[[Any], SharedWeights], choice: Delayed
+    ) -> None:
+        """It drives the reducer of `warm_up`, which takes the synchronous steps."""
+        super().__init__(warm_up.reducer, weights, choice)
+        self._warm_up, self._choice = warm_up, choice
+        self._steps = 0  # Counted up to the end of the warm-up.
+        self._has_started = self._must_agree_on_steps = self._has_warned_of_edits = False
+
+    def forget(self) -> None:
+        super().forget()
+        self._sent: _Sent | None = None
+        self._verdict: Move | None = None  # It is here, and has yet to be applied.
+
+    def mode(self) -> str:
+        what = "verdict" if self._warm_up.moves_weights else "average"
+        return f"{super().mode()}, and applies each {what} one step late"
+
+    def start_afresh(self, in_new_session: bool) -> None:
+        if in_new_session or self.planned is None:
+            super().start_afresh(in_new_session)
+        if in_new_session:
+            self.forget()  # Survivors may have applied different verdicts.
+        self._must_agree_on_steps, self._has_started = self._has_started, True
+
+    def _warms_up(self) -> bool:
+        """Count a step, and say whether it is a synchronous one."""
+        if self._must_agree_on_steps and self._choice.warmup_steps:
+            self._steps = max(report.content for report in self._share("warm-up", self._steps))
+        self._must_agree_on_steps = False
+        if self._steps >= self._choice.warmup_steps:
+            return False
+        self._steps += 1
+        return True
+
+    def step(self, scaling: Scaling | None) -> bool:
+        if self._warms_up():
+            return self._warm_up.step(scaling)
+        replica = self.replica
+        self._take_in()
+        if (travelling := self.needs_buckets()) is not None:
+            if self.planned is not None:
+                self._drain("changes its trainable parameters", compares=False)
+            self.make_buckets(travelling)
+        try:
+            nonfinite, zeroed = replica.skips.cast(self._cast)
+            used = 0 if nonfinite else replica.parameters.with_gradients()
+            own = StepReport(used=used, nonfinite=nonfinite, zeroed=zeroed)
+            reports = self._post(own, compares=replica.steps % checks.CHECKSUM_EVERY == 0)
+            groups = [{k: copy.deepcopy(g[k]) for k in g.keys() - _LISTS} for g in replica.groups]
+            replica.steps, self.is_flushed = replica.steps + 1, False
+            local = self.reducer.send_all(groups, used)
+            self._sent = _Sent(reports, local._replace(values=()))
+            self._advance(local if self._choice.local_update else None)
+        finally:
+            self.reducer.release()
+        return False
+
+    def _cast(self, as_zeros: bool) -> str:
+        self.cast_all(as_zeros)
+        return first_nonfinite(self.reducer.buckets, also=self.weights.edits)
+
+    def _advance(self, local: Move | None) -> None:
+        self.weights.advance(self._verdict, local)
+        self._verdict = None
+
+    def _share(self, subject: str, content: object) -> list[Report[Any]]:
+        label = f"the {subject} of optimizer {self.replica.number}"
+        return share(self.replica.session, self.replica.members, label, content)
+
+    def _post(self, own: StepReport, compares: bool) -> Pending:
+        """All of an optimizer's reports share one name, so ranks that are out of step notice."""
+        replica, edited, weights = self.replica, bool(self.weights.edits.mask), None
+        if compares and not edited:
+            weights = [(entry, self.weights.common(entry)) for entry in replica.entries]
+        digests, loaded = replica.digests(weights), self.reducer.must_zero_carry
+        own = own._replace(digests=digests, edited=edited, loaded=loaded)
+        name = Own(f"the delayed step of optimizer {replica.number}")
+        return post(replica.session, replica.members, name, pack(own))
+
+    def _reports(self, pending: Pending) -> list[Report[StepReport]]:
+        """Raises if the ranks differ in such a way that their ballots may never meet."""
+        first, *_ = reports = unpack(StepReport, pending.wait())
+        if (rank := absent(reports, self.replica.members.ranks)) is not None:
+            raise HorosignError(
+                f"a delayed step needs rank {rank}, which has called join(); give every rank the "
+                "same number of steps, or use hs.Async, which does not need that"
+            )
+        self.replica.review({"model": report.content.digests["model"]} for report in reports)
+        for other in reports:
+            if other.content.does != first.content.does:
+                raise MismatchError(
+                    f"rank {other.ranks[0]} {other.content.does} where rank {first.ranks[0]} "
+                    f"{first.content.does}; under hs.Delayed every rank must take the same steps "
+                    "with the same trainable parameters, and flush at the same point"
+                )
+        return reports
+
+    def _take_in(self) -> None:
+        """Wait for what the last step sent, and decide whether its verdict counts."""
+        if (sent := self._sent) is None:
+            return
+        replica, skips, reports = self.replica, self.replica.skips, self._reports(sent.reports)
+        for bucket in self.reducer.buckets:
+            if bucket.pending is not None:
+                bucket.pending.wait()
+        self._sent, agreed = None, 0
+        try:
+            replica.review(report.content.digests for report in reports)
+            decision = decide(reports, skips.policy, skips.in_a_row, planned=None)
+            agreed = decision.used if skips.enact(decision.ruling, replica.members) else 0
+        finally:
+            loaded = any(report.content.loaded for report in reports)
+            self._verdict = self.reducer.receive(sent.own, agreed, loaded)
+        if any(report.content.edited for report in reports):
+            self._share_edits()
+
+    def _share_edits(self) -> None:
+        """An edit such as a clamp sees each rank's own local step, and so ends differently on
+        each. Where it has, all take the result of the first rank that made it."""
+        replica, subject, edits, roots = (
+            self.replica,
+            "edits to the weights",
+            self.weights.edits,
+            {},
+        )
+        self.weights.take_off()
+        _kernels.read([edits])
+        for report in reversed(self._share(subject, f"{edits.take():x}")):
+            edited = select(replica.entries, int(report.content, 16))
+            roots.update(dict.fromkeys(edited, report.ranks[0]))
+        weights = [(e, self.weights.exact(e)) for e in replica.entries if e in roots]
+        reports = self._share(subject, list(checks.describe_weights(weights).values()))
+        for place, (entry, weight) in enumerate(weights):
+            if all(report.content[place] == reports[0].content[place] for report in reports):
+                continue
+            name, root = Own(f"the {subject} of optimizer {replica.number}"), roots[entry]
+            requests.broadcast(
+                [weight], root, name, replica.options.process_set, in_place=True
+            ).wait()
+            entry.parameter.data.copy_(weight)
+            _torch.mark_changed([entry.parameter])
+            if not self._has_warned_of_edits:
+                self._has_warned_of_edits = True
+                _log.warn(
+                    f"an edit left '{entry.name}' different on different ranks, so all took rank "
+                    f"{root}'s, at the cost of a broadcast; to avoid that, edit alike on every "
+                    "rank, inside `with optimizer.shared_weights():`",
+                    replica.members,
+                )
+
+    def _drain(self, does: str, compares: bool) -> None:
+        self.refresh()
+        try:
+            self._take_in()
+        finally:
+            if self._sent is None:
+                self._advance(None)
+                self.is_flushed = True
+        _kernels.read([self.weights.edits])
+        reports = self._reports(self._post(StepReport(does), compares))
+        if any(report.content.edited for report in reports):
+            self._share_edits()
+        if compares:
+            self.replica.review(report.content.digests for report in reports)
+
+    def flush(self, *, compares: bool = True) -> None:
+        if self.replica.is_member and not self.is_flushed:
+            self.attach()
+        if self.replica.is_member and not self.is_flushed:  # A new session has nothing outstanding.
+            self._drain("flushes", compares)
+
+    def shared_state(self) -> dict[str, Any]:
+        return {**super().shared_state(), "warmup_steps_taken": self._steps}
+
+    def load_shared_state(self, shared: Mapping[str, Any]) -> None:
+        super().load_shared_state(shared)
+        if self.planned is None:
+            self._steps = shared.get("warmup_steps_taken", self._steps)

@@ -1,0 +1,88 @@
+"""Moving weights by SGD, on gradients that arrive some time after their step."""
+
+from typing import Any
+
+import torch
+from torch.optim.sgd import sgd
+
+from horosign._training.reducers.average import Averaging
+from horosign._training.reducers.base import Move
+from horosign._training.weights.base import SharedWeights
+from horosign.optim._parameters import Entry, select
+
+_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
+
+
+class SgdWeights(SharedWeights):
+    """A move has a dict by entry for each bucket: of gradients, or once placed of the steps."""
+
+    def __init__(self, reducer: Averaging) -> None:
+        super().__init__(reducer.buckets)
+        self._optimizer = reducer.replica.optimizer
+        self._buckets = [bucket.entries for bucket in reducer.buckets]
+
+    @torch.no_grad()
+    def advance(self, verdict: Move | None, local: Move | None) -> None:
+        for place, steps in enumerate(self.placed.values if self.placed else ()):
+            edited = [self._adopt(entry, steps.get(entry)) for entry in self._buckets[place]]
+            self.edits.tensors[place].bitwise_or_(torch.stack(edited))
+        self.placed = None
+        if verdict:
+            self._apply(verdict)
+        if local:
+            steps = [
+                {e: self._step(e, own[e], local.groups[e.group]) for e in select(own, local.mask)}
+                for own in local.values
+            ]
+            self.put_back(local._replace(values=steps))
+
+    @torch.no_grad()
+    def put_back(self, placed: Move) -> None:
+        for entries, steps in zip(self._buckets, placed.values, strict=True):
+            for entry in entries:
+                self.shared(entry).copy_(entry.parameter)
+                if entry in steps:
+                    entry.parameter.add_(steps[entry])
+        self.placed = placed
+
+    def _adopt(self, entry: Entry, step: torch.Tensor | None) -> torch.Tensor:
+        """Take `step` off a weight, but for elements that were edited. Says if there were any."""
+        weight, shared = entry.parameter, self.shared(entry)
+        differs = weight != (shared if step is None else shared + step)
+        weight.copy_(torch.where(differs, weight, shared, out=shared))
+        return differs.any()
+
+    def _apply(self, verdict: Move) -> None:
+        means = {entry: mean for bucket in verdict.values for entry, mean in bucket.items()}
+        for number, group in enumerate(verdict.groups):
+            if not (entries := [entry for entry in means if entry.group == number]):
+                continue
+            parameters = [entry.parameter for entry in entries]
+            states: list[Any] = [
+                self._optimizer.state[p] if group["momentum"] else {} for p in parameters
+            ]
+            buffers = [state.get("momentum_buffer") for state in states]
+            options: dict[str, Any] = {
+                key: group.get(key) for key in ("foreach", "fused", *_OPTIONS)
+            }
+            sgd(parameters, [means[entry] for entry in entries], buffers, **options)
+            for state, buffer in zip(states, buffers, strict=True):
+                state["momentum_buffer"] = buffer
+
+    def _step(
+        self, entry: Entry, gradient: torch.Tensor | None, group: dict[str, Any]
+    ) -> torch.Tensor:
+        """What SGD would add to the weight, were this rank's gradient the average."""
+        parameter = entry.parameter
+        direction = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+        if group["maximize"]:
+            direction = -direction
+        if group["weight_decay"]:
+            direction = direction + group["weight_decay"] * parameter
+        if momentum := group["momentum"]:
+            old = self._optimizer.state[parameter].get("momentum_buffer")
+            new = (
+                direction if old is None else momentum * old + (1 - group["dampening"]) * direction
+            )
+            direction = direction + momentum * new if group["nesterov"] else new
+        return direction * -float(group["lr"])
