@@ -28,9 +28,7 @@ class _Arrival(NamedTuple):
     """Optimizers go by their number, which is their order of wrapping."""
 
     alive: Sequence[int]  # Those that average.
-    due: Mapping[
-        str, object
-    ]  # After a backward: the RoundReport of each that it calls a round for.
+    due: Mapping[str, object]  # After a backward: a RoundReport for each that needs a round.
     waits: int | None  # In a step: whose it is,
     report: object  # and its StepReport.
 

@@ -1,6 +1,6 @@
 """Noticing ranks that differ. Digests ride on a step's report; details follow only on a fault."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -8,6 +8,7 @@ from horosign import _kernels, _log
 from horosign._errors import MismatchError
 from horosign._job.reports import Description, digest, explain
 from horosign._job.session import Members, Session
+from horosign._training.report import Digests
 from horosign.optim._parameters import Entry, Groups
 
 CHECKSUM_EVERY = 100  # Steps, starting with the first.
@@ -69,9 +70,7 @@ class Checks:
         else:
             self.descriptions[topic], self.digests[topic] = description, digest(description)
 
-    def review(
-        self, session: Session, members: Members, digests: Sequence[Mapping[str, str]]
-    ) -> None:
+    def review(self, session: Session, members: Members, digests: Sequence[Digests]) -> None:
         """Every member calls it with the same digests, which are those of all members."""
         for topic, remedy in REMEDIES.items():
             seen = {own.get(topic) for own in digests}

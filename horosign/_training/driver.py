@@ -1,5 +1,6 @@
 """A wrapped optimizer's parts, and where in its `step()` the schedule gets its turn."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -20,10 +21,8 @@ class Driver:
     def __init__(self, schedule: Schedule[Any]) -> None:
         self.schedule, self.reducer, self.replica = schedule, schedule.reducer, schedule.replica
         self.hooks = GradientHooks(schedule)
-        self.optimizer = self.replica.optimizer
-        self._alone = Alone(
-            self.replica.parameters, self.replica.skips, self.replica.options.abstain
-        )
+        replica, self.optimizer = self.replica, self.replica.optimizer
+        self._alone = Alone(replica.parameters, replica.skips, replica.options.abstain)
         self.refresh()
         loaded = weakref.WeakMethod(self._loaded)
         self.optimizer.register_load_state_dict_post_hook(lambda _: (call := loaded()) and call())
@@ -70,9 +69,8 @@ class Driver:
         is_inside = is_member and schedule.moves_weights
         try:
             if isinstance(optimizer, SignOptimizerBase):
-                optimizer._stand_in = (
-                    may_update if is_inside else lambda: self._alone.step(optimizer)
-                )
+                alone = functools.partial(self._alone.step, optimizer)
+                optimizer._stand_in = may_update if is_inside else alone
                 if is_inside:
                     return optimizer.step() if closure is None else optimizer.step(closure)
             elif is_inside:

@@ -79,10 +79,8 @@ class Replica:
         description = {**self.description, "the number of parameters": len(entries)}
         description |= {f"parameter '{e.name}'": e.describe(with_layout=votes) for e in entries}
         buckets = Plan(self.options.grouping, (1 << len(entries)) - 1).buckets(entries)
-        description["the buckets' layout"] = digest(
-            [[(e.index, e.group) for e in b] for b in buckets]
-        )
-        self.checks.describe("model", description)
+        layout = [[(entry.index, entry.group) for entry in bucket] for bucket in buckets]
+        self.checks.describe("model", description | {"the buckets' layout": digest(layout)})
 
     def digests(self, weights: Iterable[tuple[Entry, torch.Tensor]] | None) -> Digests:
         """Of the model, its options as they are now, and any `weights` that are to be compared."""

@@ -29,7 +29,7 @@ from horosign._training.reducers.plan import Grouping
 from horosign._training.reducers.voting import Voting
 from horosign._training.replica import Options
 from horosign._training.schedules.asynchronous import AsyncSchedule
-from horosign._training.schedules.choices import Async, Delayed, Round
+from horosign._training.schedules.choices import Async, Delayed, Round, checked_integer
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._nonfinite import Policy
 
@@ -119,7 +119,7 @@ class Wrapper(torch.optim.Optimizer):
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Send gradients only from the `passes`-th backward of a step on."""
-        self._driver.hooks.passes_per_step = _checked_passes(passes)
+        self._driver.hooks.passes_per_step = checked_integer("backward_passes_per_step", passes, 1)
         self._driver.restart()
 
     @property
@@ -162,12 +162,6 @@ class Wrapper(torch.optim.Optimizer):
 @functools.cache
 def _wrapper_class(wrapped: type[torch.optim.Optimizer]) -> type[Wrapper]:
     return type(wrapped.__name__, (Wrapper, wrapped), {"__slots__": ("_driver", "_replaced_step")})
-
-
-def _checked_passes(passes: int) -> int:
-    if not hasattr(passes, "__index__") or passes < 1:
-        raise ValueError(f"backward_passes_per_step is {passes!r}; pass an integer from 1 up")
-    return int(passes)
 
 
 def _names(
@@ -259,7 +253,7 @@ def DistributedOptimizer(
     if gradient_predivide_factor != 1 and op not in (Average, MajorityVote):
         raise ValueError(f"gradient_predivide_factor needs op=Average, not {OP_NAMES[op]}")
     check_exchange(exchange)
-    passes = _checked_passes(backward_passes_per_step)
+    passes = checked_integer("backward_passes_per_step", backward_passes_per_step, 1)
     options = Options(
         op=op,
         process_set=process_set,

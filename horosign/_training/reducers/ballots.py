@@ -30,10 +30,8 @@ class Ballots(Signs):
         self.fingerprint: tuple[list[object], list[torch.Tensor]] | None = None
 
         # The words that this rank tallies.
-        each, extra = divmod(words, voters)
-        first, last = (
-            p * each + min(p, extra) for p in (self._members.position + i for i in (0, 1))
-        )
+        (each, extra), own = divmod(words, voters), self._members.position
+        first, last = (place * each + min(place, extra) for place in (own, own + 1))
         self._shard = slice(first, last) if self._sharded else slice(0, words)
         self._carry: tuple[torch.Tensor, torch.Tensor] | None = None  # The present and the next.
         if carries is not None:
@@ -59,12 +57,8 @@ class Ballots(Signs):
         if self._sharded:
             name = Own(f"the carry of {self._name.label}")
             whole = requests.allgather([whole.t()], name, self._given.process_set).wait()[0][0].t()
-        return {
-            entry.index: whole[:, self.bucket.words_of(place)].clone(
-                memory_format=torch.contiguous_format
-            )
-            for place, entry in enumerate(self.entries)
-        }
+        parts = (whole[:, self.bucket.words_of(place)] for place in range(len(self.entries)))
+        return {e.index: part.clone() for e, part in zip(self.entries, parts, strict=True)}
 
     def send(self) -> None:
         ballot, process_set = self.bucket.ballot.to(self._device), self._given.process_set

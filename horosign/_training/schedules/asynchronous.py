@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from horosign._training.report import AsyncReport, pack, union, unpack
 from horosign._training.schedules.choices import Async, Round
 from horosign._training.schedules.comparisons import Comparisons
 from horosign._training.schedules.deferred import Deferred
-from horosign._training.weights.base import SharedWeights
+from horosign._training.weights.base import MakeWeights
 from horosign.optim._bucket import first_nonfinite
 
 LOGGED_ROUNDS = 1024
@@ -45,9 +45,7 @@ def rules_for(choice: Async, size: int) -> Rules:
 
 
 class AsyncSchedule(Deferred[RoundVote]):
-    def __init__(
-        self, reducer: RoundVote, weights: Callable[[Any], SharedWeights], choice: Async
-    ) -> None:
+    def __init__(self, reducer: RoundVote, weights: MakeWeights, choice: Async) -> None:
         super().__init__(reducer, weights, choice)
         self._choice = choice
         self.log: deque[Round] = deque(maxlen=LOGGED_ROUNDS)

@@ -3,15 +3,16 @@
 import math
 import numbers
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from typing import NamedTuple, SupportsIndex
 
 MAX_BACKLOG = 4096
 
 
-def _require_integer(name: str, value: object, least: int, most: int | None = None) -> None:
-    if not isinstance(value, numbers.Integral) or not least <= int(value) <= (most or math.inf):
+def checked_integer(name: str, value: object, least: int, most: int | None = None) -> int:
+    if not isinstance(value, SupportsIndex) or not least <= int(value) <= (most or math.inf):
         limit = "up" if most is None else f"to {most}"
         raise ValueError(f"{name} is {value!r}; pass an integer from {least} {limit}")
+    return int(value)
 
 
 def _require_boolean(name: str, value: object) -> None:
@@ -36,7 +37,7 @@ class Delayed:
     local_update: bool = True
 
     def __post_init__(self) -> None:
-        _require_integer("warmup_steps", self.warmup_steps, 0)
+        checked_integer("warmup_steps", self.warmup_steps, 0)
         _require_boolean("local_update", self.local_update)
 
 
@@ -67,8 +68,8 @@ class Async:
                 "discard nothing"
             )
         if self.quorum is not None:
-            _require_integer("quorum", self.quorum, 1)
-        _require_integer("max_backlog", self.max_backlog, 1, MAX_BACKLOG)
+            checked_integer("quorum", self.quorum, 1)
+        checked_integer("max_backlog", self.max_backlog, 1, MAX_BACKLOG)
         _require_boolean("local_update", self.local_update)
 
 

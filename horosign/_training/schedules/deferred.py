@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from horosign._job import session
@@ -15,7 +15,7 @@ from horosign._torch import Scaling
 from horosign._training.reducers.base import Reducer
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Async, Delayed
-from horosign._training.weights.base import SharedWeights
+from horosign._training.weights.base import MakeWeights, SharedWeights
 from horosign.optim._parameters import Entry, mask_of
 
 _Reducer = TypeVar("_Reducer", bound=Reducer[Any])
@@ -26,9 +26,7 @@ _global: dict[int, weakref.ref[Deferred[Any]]] = {}
 
 
 class Deferred(Schedule[_Reducer]):
-    def __init__(
-        self, reducer: _Reducer, weights: Callable[[Any], SharedWeights], choice: Delayed | Async
-    ) -> None:
+    def __init__(self, reducer: _Reducer, weights: MakeWeights, choice: Delayed | Async) -> None:
         super().__init__(reducer)
         self._make_weights, self._name = weights, type(choice).__name__
         self._shows_shared = False
@@ -43,6 +41,10 @@ class Deferred(Schedule[_Reducer]):
         self.is_flushed = True  # This rank has sent nothing since the last flush.
         self.planned: list[Entry] | None = None
         self.weights = SharedWeights()
+
+    @property
+    def is_outstanding(self) -> bool:
+        return not self.is_flushed and self.replica.session is session.active
 
     def check_step(self, scaling: Scaling | None) -> None:
         if scaling is not None:
@@ -100,9 +102,7 @@ def flush_all() -> None:
     if not _global:
         return
     alive = {str(number): own for number, held in _global.items() if (own := held())}
-    is_busy = {
-        n: not s.is_flushed and s.replica.session is session.active for n, s in alive.items()
-    }
+    is_busy = {number: own.is_outstanding for number, own in alive.items()}
     reports = share(*resolve(global_process_set), "the flush before a broadcast", is_busy)
     for number, schedule in alive.items():
         answers = [report.content.get(number) for report in reports]

@@ -5,7 +5,7 @@ touches the weights. So the link is busy for as much of the time as can be.
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from horosign import _kernels, _log, _torch
@@ -20,7 +20,7 @@ from horosign._training.report import StepReport, absent, decide, pack, unpack
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Delayed
 from horosign._training.schedules.deferred import Deferred
-from horosign._training.weights.base import SharedWeights
+from horosign._training.weights.base import MakeWeights
 from horosign.optim._bucket import first_nonfinite
 from horosign.optim._parameters import select
 
@@ -33,9 +33,7 @@ class _Sent(NamedTuple):
 
 
 class DelayedSchedule(Deferred[Reducer[Any]]):
-    def __init__(
-        self, warm_up: Schedule[Any], weights: Callable[[Any], SharedWeights], choice: Delayed
-    ) -> None:
+    def __init__(self, warm_up: Schedule[Any], weights: MakeWeights, choice: Delayed) -> None:
         """It drives the reducer of `warm_up`, which takes the synchronous steps."""
         super().__init__(warm_up.reducer, weights, choice)
         self._warm_up, self._choice = warm_up, choice
@@ -153,12 +151,8 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
     def _share_edits(self) -> None:
         """An edit such as a clamp sees each rank's own local step, and so ends differently on
         each. Where it has, all take the result of the first rank that made it."""
-        replica, subject, edits, roots = (
-            self.replica,
-            "edits to the weights",
-            self.weights.edits,
-            {},
-        )
+        replica, edits, roots = self.replica, self.weights.edits, {}
+        subject, process_set = "edits to the weights", replica.options.process_set
         self.weights.take_off()
         _kernels.read([edits])
         for report in reversed(self._share(subject, f"{edits.take():x}")):
@@ -170,9 +164,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
             if all(report.content[place] == reports[0].content[place] for report in reports):
                 continue
             name, root = Own(f"the {subject} of optimizer {replica.number}"), roots[entry]
-            requests.broadcast(
-                [weight], root, name, replica.options.process_set, in_place=True
-            ).wait()
+            requests.broadcast([weight], root, name, process_set, in_place=True).wait()
             entry.parameter.data.copy_(weight)
             _torch.mark_changed([entry.parameter])
             if not self._has_warned_of_edits:
@@ -201,8 +193,8 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
 
     def flush(self, *, compares: bool = True) -> None:
         if self.replica.is_member and not self.is_flushed:
-            self.attach()
-        if self.replica.is_member and not self.is_flushed:  # A new session has nothing outstanding.
+            self.attach()  # A new session has nothing outstanding.
+        if self.is_outstanding:
             self._drain("flushes", compares)
 
     def shared_state(self) -> dict[str, Any]:

@@ -60,11 +60,8 @@ class InBackward(Schedule[Averaging]):
         )
 
     def round(self, reports: list[Report[RoundReport]]) -> None:
-        reducer, options, all_ranks = (
-            self.reducer,
-            self.replica.options,
-            [r.content for r in reports],
-        )
+        reducer, options = self.reducer, self.replica.options
+        all_ranks = [report.content for report in reports]
         # What any rank has sent early, all must send, if only to throw it away.
         for place in sorted({place for rank in all_ranks for place in rank.early}):
             self._send(reducer.buckets[place])
@@ -124,11 +121,9 @@ class InBackward(Schedule[Averaging]):
 
     def _finish(self, overflow: bool) -> bool:
         """Serve rounds until all have come, run the last, and say if any rank had overflowed."""
-        replica, digests = self.replica, self.replica.step_digests()
-        reports = replica.barrier.wait(
-            replica.number,
-            lambda: StepReport(digests=digests, unreduced=not self._is_reduced, overflow=overflow),
-        )
+        replica, wait = self.replica, self.replica.barrier.wait
+        own = StepReport(digests=replica.step_digests(), overflow=overflow)
+        reports = wait(replica.number, lambda: own._replace(unreduced=not self._is_reduced))
         replica.review(report.content.digests for report in reports)
         replica.steps += 1
         if any(report.content.unreduced for report in reports):

@@ -1,7 +1,8 @@
 """What a schedule asks of the shared weights. This class itself serves before the first step."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -63,3 +64,6 @@ class SharedWeights:
     def exact(self, entry: Entry) -> torch.Tensor:
         """With no local step placed: the weight, or its master if it has one."""
         return entry.parameter.detach()
+
+
+MakeWeights = Callable[[Any], SharedWeights]  # From the reducer whose moves they take.

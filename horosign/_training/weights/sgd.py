@@ -11,6 +11,7 @@ from horosign._training.weights.base import SharedWeights
 from horosign.optim._parameters import Entry, select
 
 _OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
+_WAYS = ("foreach", "fused")
 
 
 class SgdWeights(SharedWeights):
@@ -18,7 +19,7 @@ class SgdWeights(SharedWeights):
 
     def __init__(self, reducer: Averaging) -> None:
         super().__init__(reducer.buckets)
-        self._optimizer = reducer.replica.optimizer
+        self._replica = reducer.replica
         self._buckets = [bucket.entries for bucket in reducer.buckets]
 
     @torch.no_grad()
@@ -54,17 +55,14 @@ class SgdWeights(SharedWeights):
 
     def _apply(self, verdict: Move) -> None:
         means = {entry: mean for bucket in verdict.values for entry, mean in bucket.items()}
+        state_of = self._replica.optimizer.state
         for number, group in enumerate(verdict.groups):
             if not (entries := [entry for entry in means if entry.group == number]):
                 continue
             parameters = [entry.parameter for entry in entries]
-            states: list[Any] = [
-                self._optimizer.state[p] if group["momentum"] else {} for p in parameters
-            ]
+            states: list[Any] = [state_of[p] if group["momentum"] else {} for p in parameters]
             buffers = [state.get("momentum_buffer") for state in states]
-            options: dict[str, Any] = {
-                key: group.get(key) for key in ("foreach", "fused", *_OPTIONS)
-            }
+            options: dict[str, Any] = {key: group.get(key) for key in _OPTIONS + _WAYS}
             sgd(parameters, [means[entry] for entry in entries], buffers, **options)
             for state, buffer in zip(states, buffers, strict=True):
                 state["momentum_buffer"] = buffer
@@ -80,7 +78,7 @@ class SgdWeights(SharedWeights):
         if group["weight_decay"]:
             direction = direction + group["weight_decay"] * parameter
         if momentum := group["momentum"]:
-            old = self._optimizer.state[parameter].get("momentum_buffer")
+            old = self._replica.optimizer.state[parameter].get("momentum_buffer")
             new = (
                 direction if old is None else momentum * old + (1 - group["dampening"]) * direction
             )

@@ -58,9 +58,8 @@ class SignWeights(SharedWeights):
             # With no local step placed the copy is out of date, and to differ from it is no edit.
             flags = flags if placed else torch.empty_like(flags)
             with writing(bucket.entries) as tracks["weight"]:
-                kernels.advance(
-                    _kernels.table(tracks, bucket.dtype), planes, flags.data_ptr(), stream
-                )
+                table = _kernels.table(tracks, bucket.dtype)
+                kernels.advance(table, planes, flags.data_ptr(), stream)
         elif verdict:
             entries, slots = select(bucket.entries, verdict.mask), bucket.table(_kernels.SLOT)
             slots["lr"], slots["decay"] = np.transpose(_factors(bucket, verdict))
