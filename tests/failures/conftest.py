@@ -12,7 +12,7 @@ JOBS_AT_ONCE = 3
 
 @pytest.fixture(scope="module")
 def _started(request, tmp_path_factory):
-    items = (item for item in request.session.items if item.module is request.module)
+    items = (item for item in request.session.items if item.path == request.path)
     wanted = dict.fromkeys(item.callspec.params["job"] for item in items)
     with ThreadPoolExecutor(JOBS_AT_ONCE) as pool:
         yield {job: pool.submit(job.run, tmp_path_factory.mktemp("job")) for job in wanted}
