@@ -25,5 +25,6 @@ inline Bits bits(Planes planes) {
 void bind_kernels(pybind11::module_& module);
 void bind_operation(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
+void bind_process(pybind11::module_& module);
 
 }  // namespace horosign

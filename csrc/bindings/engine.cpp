@@ -42,9 +42,10 @@ void raise_pending_signals() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
-uint64_t submit(Engine& engine, const OperationPtr& operation, bool wake) {
-  engine.submit(operation, wake);
-  return operation->request.id;
+// A signal's exception could come between a returned list and its being stored.
+void take_done(Engine& engine, const py::object& into) {
+  const std::vector<uint64_t> numbers = engine.take_done();
+  if (!numbers.empty()) into.attr("extend")(numbers);
 }
 
 std::optional<std::pair<int, std::string>> fault(const Engine& engine) {
@@ -81,11 +82,11 @@ void bind_engine(py::module_& module) {
   module.def("nccl_version", &nccl_version);
   py::class_<Engine>(module, "Engine")
       .def(py::init(&make_engine))
-      .def("submit", &submit)
+      .def("submit", &Engine::submit)
       .def(
           "wait", [](Engine& e, const Operation& o) { e.wait(o, raise_pending_signals); },
           without_gil)
-      .def("take_done", &Engine::take_done)
+      .def("take_done", &take_done)
       .def("leave", &Engine::leave)
       .def(
           "close", [](Engine& e) { e.close(raise_pending_signals); }, without_gil)

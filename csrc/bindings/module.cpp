@@ -4,4 +4,5 @@ PYBIND11_MODULE(_core, module) {
   horosign::bind_kernels(module);
   horosign::bind_operation(module);
   horosign::bind_engine(module);
+  horosign::bind_process(module);
 }

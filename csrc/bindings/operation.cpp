@@ -211,6 +211,7 @@ void bind_operation(py::module_& module) {
       .def("set_splits", &set_splits)
       .def("set_report", &set_report)
       .def("set_quiet", &set_quiet)
+      .def("number", [](const Operation& o) { return o.request.id; })
       .def("done", [](const Operation& o) { return o.done.load(); })
       .def("failure", [](const Operation& o) { return static_cast<int>(o.outcome.failure()); })
       .def("error", [](const Operation& o) { return o.outcome.error(); })

@@ -83,7 +83,7 @@ bool Member::work(Orders& orders) {
     for (auto& [rank, decide] : sequencer_->take_decisions()) send(rank, std::move(decide));
     if (stage_ == Stage::Left && sequencer_->all_left()) {
       for (int rank = 0; rank < settings_.size(); ++rank) send(rank, Farewell{Stage::Closing});
-      stage_ = Stage::Closing;
+      enter(Stage::Closing);
     }
   }
   moved = runner_.advance() || moved;
@@ -168,8 +168,7 @@ void Member::on(int from, Farewell& message) {
   if (message.stage == Stage::Left) {
     sequencer_.value().leave(from);
   } else if (message.stage != Stage::Drained) {
-    stage_ = std::max(stage_, message.stage);
-    stage_since_ = Clock::now();
+    enter(std::max(stage_, message.stage));
   } else if (drained_.insert(from); static_cast<int>(drained_.size()) == settings_.size()) {
     for (int rank = 0; rank < settings_.size(); ++rank) send(rank, Farewell{Stage::Closed});
   }
@@ -192,15 +191,20 @@ void Member::end(OperationPtr operation) {
   ended_.push_back(std::move(operation));
 }
 
+void Member::enter(Stage stage) {
+  stage_ = stage;
+  stage_since_ = Clock::now();
+  ticks_in_stage_ = 0;
+}
+
 void Member::take_leave(bool ordered) {
   if (stage_ == Stage::Open && ordered && !runner_.preparing()) {
-    stage_ = Stage::Left;
+    enter(Stage::Left);
   } else if (stage_ == Stage::Closing && runner_.idle() && !watchdog_.expects_answers()) {
-    stage_ = Stage::Drained;
+    enter(Stage::Drained);
   } else {
     return;
   }
-  stage_since_ = Clock::now();
   send(kSequencerRank, Farewell{stage_});
 }
 
@@ -224,7 +228,8 @@ void Member::keep_watch() {
       }
       for (int rank = 0; leaving && rank < settings_.size(); ++rank) awaited.insert(rank);
     }
-  } else if (seconds_since(stage_since_) > settings_.timeout_seconds) {
+  } else if (++ticks_in_stage_ * watchdog_.tick_seconds() > settings_.timeout_seconds) {
+    // In ticks, like the watchdog's silences, so that a suspended job blames nobody.
     throw Fatal(Failure::RankLost, "a rank stopped answering while the job was shutting down");
   }
   for (const int rank : watchdog_.watch(awaited)) send(rank, Ping{});

@@ -55,6 +55,7 @@ class Member {
   void on(int from, Farewell& message);
   OperationPtr match(uint64_t id);
   void end(OperationPtr operation);
+  void enter(Stage stage);
   void take_leave(bool ordered);
   void keep_watch();
   void fail(Failure failure, const std::string& error);
@@ -77,6 +78,7 @@ class Member {
 
   Stage stage_ = Stage::Open;
   Clock::time_point stage_since_;
+  int64_t ticks_in_stage_ = 0;
   std::set<int> drained_;  // On rank 0.
   bool flushed_ = true, closed_ = false;
   std::optional<Abort> fault_;

@@ -37,10 +37,15 @@ def synchronize(handle: int) -> Any:
         return None
     pending, present = entry
     try:
-        return present(pending.wait())
-    finally:
-        if pending.ended:  # After Ctrl-C it can be waited for again.
+        result = present(pending.wait())
+        _handles.pop(handle, None)
+        return result
+    except BaseException as error:
+        if error is pending.error:
             _handles.pop(handle, None)
+        else:  # After Ctrl-C, however late it came, the handle can be waited for again.
+            _handles[handle] = entry
+        raise
 
 
 def barrier(process_set: ProcessSet = global_process_set) -> None:

@@ -19,6 +19,9 @@ class Bootstrap(Protocol):
     def connect(self, comm: Intracomm | Sequence[int] | None) -> Group:
         """A new group of the ranks that `init` was given, or of all that live. They all call it."""
 
+    def abandon(self, status: int) -> None:
+        """Have the exit that is under way end soon and with `status`, waiting for no rank."""
+
     def abort(self) -> NoReturn:
         """Exit now, so that the job ends or, if it survives deaths, learns of this one."""
 

@@ -1,4 +1,4 @@
-"""How the process ends: in good order, or at once and with the job if it has failed."""
+"""How the process ends: in good order, or without waiting for any rank if it has failed."""
 
 from __future__ import annotations
 
@@ -10,51 +10,112 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from types import TracebackType
+from types import CodeType, TracebackType
 from typing import NoReturn
 
+from horosign import _core, _log
 from horosign._errors import HorosignError
 from horosign._job.bootstrap import Bootstrap
+from horosign._job.settings import Settings
+from horosignrun import _stages
+
+# The first failing exit ends all ranks. Often all exit alike, and only one says why.
+_GRACE_SECONDS = 1.0
+# MPI takes about this long to start even if no rank is late.
+_START_SECONDS = 2.0
 
 _bootstrap: Bootstrap | None = None
+
+
+class _Watch:
+    """Tells the ways of ending apart. A forked child inherits its hooks, which then do nothing."""
+
+    def __init__(
+        self, bootstrap: Bootstrap, leave: Callable[[], None], abandon: Callable[[], None]
+    ) -> None:
+        self._bootstrap, self._leave, self._abandon = bootstrap, leave, abandon
+        self._pid = os.getpid()
+        self._script = _outermost_code()
+        self._has_failed = False
+        self._earlier_hook, sys.excepthook = sys.excepthook, self._on_exception
+        atexit.register(self._at_exit)
+        if bootstrap.size > 1:
+            _core.on_system_exit(self._on_system_exit)
+
+    @property
+    def _has_peers(self) -> bool:
+        return self._bootstrap.size > 1 and os.getpid() == self._pid
+
+    def _on_exception(
+        self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        self._earlier_hook(kind, error, traceback)
+        self._end_job_for(error)
+
+    def _end_job_for(self, error: BaseException) -> None:
+        if self._has_peers and not hasattr(sys, "ps1"):
+            end_job(error)
+
+    def _on_system_exit(self, code: object) -> None:
+        if (status := exit_status(code)) and self._has_peers:
+            self._has_failed = True
+            self._bootstrap.abandon(status)
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        if self._has_failed:
+            self._abandon()
+            if not self._bootstrap.survives_deaths:
+                time.sleep(_GRACE_SECONDS)
+            return
+        # The script may have replaced the excepthook. pytest and consoles set these names too,
+        # but for exceptions that they have caught on the way.
+        traceback: TracebackType | None = getattr(sys, "last_traceback", None)
+        if traceback and traceback.tb_frame.f_code is self._script and sys.last_value is not None:
+            self._end_job_for(sys.last_value)
+        self._leave()
+        self._bootstrap.close()
+
+
+def _outermost_code() -> CodeType | None:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code if frame else None
+
+
+def exit_status(code: object) -> int:
+    """The status with which `sys.exit(code)` ends a process."""
+    return code & 0xFF if isinstance(code, int) else int(code is not None)
 
 
 def is_watching() -> bool:
     return _bootstrap is not None
 
 
-def watch(bootstrap: Bootstrap, leave: Callable[[], None]) -> None:
-    """From now on, end the job at an uncaught exception, and `leave` it at any other exit."""
+def watch(bootstrap: Bootstrap, leave: Callable[[], None], abandon: Callable[[], None]) -> None:
+    """From now on, `leave` the job at a successful exit and `abandon` it at a failing one.
+
+    An uncaught exception ends the job.
+    """
     global _bootstrap
     _bootstrap = bootstrap
-    pid, earlier_hook = os.getpid(), sys.excepthook  # A forked child inherits both hooks.
+    _Watch(bootstrap, leave, abandon)
 
-    def on_exception(
-        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
-    ) -> None:
-        earlier_hook(kind, error, traceback)
-        if bootstrap.size > 1 and os.getpid() == pid and not hasattr(sys, "ps1"):
-            end_job(error)
 
-    def at_exit() -> None:
-        if os.getpid() == pid:
-            leave()
-            bootstrap.close()
-
-    sys.excepthook = on_exception
-    atexit.register(at_exit)
+def _fatal_line(rank: int, error: BaseException) -> str:
+    """horosignrun repeats this as its last word."""
+    cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return f"horosign: fatal: rank {rank} on {socket.gethostname()}: {cause}\n"
 
 
 def end_job(error: BaseException) -> NoReturn:
     """Exiting in good order would wait for ranks that wait for this one."""
     assert _bootstrap is not None
     try:
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
         sys.stdout.flush()
-        # horosignrun repeats this line as its last word.
-        sys.stderr.write(
-            f"horosign: fatal: rank {_bootstrap.rank} on {socket.gethostname()}: {cause}\n"
-        )
+        sys.stderr.write(_fatal_line(_bootstrap.rank, error))
         sys.stderr.flush()
         time.sleep(0.2)  # MPICH's mpirun drops the output that it has not read by an abort.
     finally:
@@ -71,3 +132,30 @@ def ending_job_after(seconds: float, error: HorosignError) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+@contextlib.contextmanager
+def stall_checks_of_init(settings: Settings) -> Iterator[None]:
+    """Before there is an engine, only horosignrun can tell a late rank from one that has exited."""
+    rank = _log.job().rank
+
+    def report(seconds: float) -> str:
+        return (
+            f"init() on rank {rank} has waited {seconds:g} s for other ranks. Every rank must call "
+            "it; see whether one has exited"
+        )
+
+    alarms = []
+    if settings.stall_warning_seconds and settings.log_warnings:
+        seconds = max(settings.stall_warning_seconds, _START_SECONDS)
+        alarms.append(_core.Alarm(seconds, f"horosign: stalled: {report(seconds)}\n", None))
+    if settings.stall_shutdown_seconds and not _stages.are_heard():
+        # A limit that suits a step may be less than ranks differ by in starting.
+        seconds = max(settings.stall_shutdown_seconds, settings.timeout_seconds)
+        text = f"stalled past HOROSIGN_STALL_SHUTDOWN_TIME_SECONDS: {report(seconds)}"
+        alarms.append(_core.Alarm(seconds, _fatal_line(rank, HorosignError(text)), 1))
+    try:
+        yield
+    finally:
+        for alarm in alarms:
+            alarm.cancel()

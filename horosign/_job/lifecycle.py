@@ -7,6 +7,8 @@ import dataclasses
 import os
 import sys
 import threading
+import traceback
+import weakref
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Literal
@@ -14,7 +16,7 @@ from typing import TYPE_CHECKING, Literal
 from horosign import _core, _log
 from horosign._errors import HorosignError, MismatchError
 from horosign._job import exits, mpi, session, stats
-from horosign._job.bootstrap import Group
+from horosign._job.bootstrap import Bootstrap, Group
 from horosign._job.process_sets import ProcessSet, register_at_init, unregister_all
 from horosign._job.session import Session
 from horosign._job.settings import Settings, read_settings
@@ -29,6 +31,9 @@ __version__ = version("horosign")
 _lock = threading.RLock()
 # After shutdown(), the last session still serves its peers until they have all left too.
 _last: Session | None = None
+_unreported: Session | None = None  # For --comm-info.
+# Closed ones too, which a handle or an optimizer may hold. Each engine has a thread.
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 def init(
@@ -50,20 +55,27 @@ def init(
         if not all(isinstance(process_set, ProcessSet) for process_set in sets):
             raise ValueError('process_sets must be a list of ProcessSet objects, or "dynamic"')
         settings = read_settings(os.environ)
-        bootstrap = mpi.start(_leave)
-        if not exits.is_watching():
-            exits.watch(bootstrap, _leave)
-            os.register_at_fork(after_in_child=_in_child)
-        if settings.min_np and not bootstrap.survives_deaths:
-            raise HorosignError(
-                "HOROSIGN_MIN_NP is set, but MPI was started without ULFM, its fault tolerance, so "
-                "no rank would outlive another; start the job with `horosignrun --min-np` on Open "
-                "MPI 5, or unset the variable and use --max-restarts with checkpoints"
-            )
-        close_last_session()
-        open_session(bootstrap.connect(comm), sets, settings)
+        shutdown()  # The last one may have been interrupted.
+        with exits.stall_checks_of_init(settings):
+            bootstrap = _start(settings)
+            close_last_session()
+            open_session(bootstrap.connect(comm), sets, settings)
         if ignored := ignored_variables(os.environ):
             _log.warn(f"these variables have no effect here: {', '.join(ignored)}")
+
+
+def _start(settings: Settings) -> Bootstrap:
+    bootstrap = mpi.start(_leave)
+    if not exits.is_watching():
+        exits.watch(bootstrap, _leave, _abandon)
+        os.register_at_fork(after_in_child=_in_child)
+    if settings.min_np and not bootstrap.survives_deaths:
+        raise HorosignError(
+            "HOROSIGN_MIN_NP is set, but MPI was started without ULFM, its fault tolerance, so "
+            "no rank would outlive another; start the job with `horosignrun --min-np` on Open "
+            "MPI 5, or unset the variable and use --max-restarts with checkpoints"
+        )
+    return bootstrap
 
 
 def open_session(group: Group, process_sets: Sequence[ProcessSet], settings: Settings) -> None:
@@ -89,6 +101,7 @@ def open_session(group: Group, process_sets: Sequence[ProcessSet], settings: Set
     except BaseException:
         unregister_all()
         raise
+    _sessions.add(_last)
     _log.running = _log.Job(group.rank, group.size, settings.log_warnings, settings.log_time)
     if settings.timeline:
         start_timeline(settings.timeline)
@@ -99,14 +112,17 @@ def shutdown() -> None:
 
     A rank that waits for this one then raises `HorosignError`. `init()` may follow, on every rank.
     """
-    with _lock:
-        ending, session.active, _log.running = session.active, None, None
-        if ending is None:
-            return
-        unregister_all()
-        ending.engine.leave()
-        if ending.settings.comm_info and ending.rank == 0:
-            sys.stderr.write(f"{stats.of(ending).report()}\n")
+    global _unreported
+    with _lock:  # Each step can be repeated, so the next call finishes an interrupted one.
+        if (ending := session.active) is not None:
+            _unreported = ending if ending.settings.comm_info and ending.rank == 0 else None
+        session.active = _log.running = None
+        if _last is not None:
+            _last.engine.leave()
+            unregister_all()
+        if _unreported is not None:
+            report, _unreported = stats.of(_unreported).report(), None
+            sys.stderr.write(f"{report}\n")
 
 
 def is_initialized() -> bool:
@@ -135,20 +151,41 @@ def _leave() -> None:
         return
     try:
         shutdown()
-        last = _last
+        if (last := _last) is not None:
+            _outwait(last)
         fault: BaseException | None = close_last_session()
         if last is not None and last.dead_ranks():
             fault = None  # This rank has done its part; the launcher counts how many have.
-    except KeyboardInterrupt as interrupt:
+    except BaseException as interrupt:
         fault = interrupt
     if fault is not None:
         exits.end_job(fault)
 
 
-def _in_child() -> None:
-    global _last, _lock
+def _outwait(last: Session) -> None:
+    """Wait for all to leave. The script has succeeded, so a forgotten alarm must not fail it."""
+    while True:
+        try:
+            return last.engine.close()
+        except SystemExit as stop:
+            if exits.exit_status(stop.code):
+                raise
+        except Exception:  # Only a signal's handler raises here. Python would print it and go on.
+            traceback.print_exc()
+
+
+def _abandon() -> None:
+    """Let go without leaving, so that the others see this rank fail rather than shut down."""
+    global _last
     if _last is not None:
         _keep_for_ever(_last)
+    session.active = _last = None
+
+
+def _in_child() -> None:
+    global _last, _lock
+    for kept in _sessions:
+        _keep_for_ever(kept)
     session.inherited = session.active or session.inherited
     session.forked, session.active, _last, _lock = True, None, None, threading.RLock()
 

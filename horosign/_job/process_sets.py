@@ -130,8 +130,8 @@ def register_at_init(group: Group, given: Sequence[ProcessSet]) -> None:
 
 def unregister(process_sets: Iterable[ProcessSet]) -> None:
     for process_set in list(process_sets):
-        registered.remove(process_set)
         process_set.process_set_id = process_set._members = None
+        registered.remove(process_set)  # Last, so that an interrupted call can be repeated.
 
 
 def unregister_all() -> None:

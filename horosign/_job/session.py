@@ -7,7 +7,7 @@ import dataclasses
 import enum
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -106,6 +106,7 @@ class Pending:
 
     __slots__ = (
         "copies",
+        "count",
         "ended",
         "error",
         "finish",
@@ -116,10 +117,13 @@ class Pending:
         "session",
     )
 
-    def __init__(self, session: Session, operation: _core.Operation, key: object) -> None:
+    def __init__(
+        self, session: Session, operation: _core.Operation, key: object, count: int | None
+    ) -> None:
         self.session = session
         self.operation: _core.Operation | None = operation
         self.key = key
+        self.count = count  # Of the uses of `key` before this one. None for a name.
         self.held: object = None
         self.finish: Callable[[_core.Operation], Any] | None = None
         self.ended = False
@@ -144,6 +148,10 @@ class Pending:
 
 
 class Session:
+    """A signal's handler may raise at any bytecode. So work is noted before it is done, can be done
+    twice, and is struck off last: the next call finishes what an interrupted one has left.
+    """
+
     def __init__(self, group: Group, hosts: list[str], settings: Settings) -> None:
         self.group = group
         self.hosts = hosts
@@ -165,7 +173,9 @@ class Session:
         self._lock = threading.RLock()  # Guards the rest.
         self._gpu: torch.device | None = None
         self._in_flight: dict[int, Pending] = {}
-        self._names: set[object] = set()
+        self._starting: Pending | None = None  # The engine may have it, and the books not yet.
+        self._done: deque[int] = deque()  # Taken from the engine, and not yet ended here.
+        self._names: dict[object, Pending] = {}
         self._counts: dict[object, int] = {}
         self._wreckage: list[object] = []
         self._being_copied: list[tuple[Sequence[torch.cuda.Event], object]] = []
@@ -195,7 +205,8 @@ class Session:
     ) -> Pending:
         """Start an operation. `finish` makes its result, in whichever call first sees it done.
 
-        A caller that will wait at once need not `wake` the engine's thread.
+        After an interrupt `finish` is called again, which must do no harm. A caller that will wait
+        at once need not `wake` the engine's thread.
         """
         if name is None:
             label, counted, count = "", True, 0
@@ -205,6 +216,8 @@ class Session:
             label, counted, count = _checked(name), False, -1
         key = (kind, members.bitmap, label, count)
         with self._lock:
+            if self._starting is not None:
+                self._book(self._starting)
             if counted:
                 count = self._counts.get(key, 0)
             elif key in self._names and kind is not Kind.VERDICT:  # Those queue up.
@@ -223,43 +236,74 @@ class Session:
                 setup(operation)
             if device is not CPU and device.type == "cuda":
                 operation.set_gpu(_kernels.gpu(device.index), _kernels.stream(device))
-            pending = Pending(self, operation, None if counted else key)
+            pending = Pending(self, operation, key, count if counted else None)
             pending.held, pending.finish = held, finish
-            self._in_flight[self.engine.submit(operation, wake)] = pending
-            if counted:
-                self._counts[key] = count + 1
-            else:
-                self._names.add(key)
+            self._starting = pending
+            self.engine.submit(operation, wake)
+            self._book(pending)
         return pending
+
+    def _book(self, pending: Pending) -> None:
+        if (operation := pending.operation) is not None and (number := operation.number()):
+            self._in_flight[number] = pending
+            if pending.count is None:
+                self._names[pending.key] = pending
+            else:
+                self._counts[pending.key] = pending.count + 1
+        self._starting = None
 
     def collect(self) -> None:
         """Finish the operations that the engine is done with, and free their names."""
         with self._lock:
+            if self._starting is not None:
+                self._book(self._starting)
             if self._being_copied:
                 self._being_copied = [
                     kept for kept in self._being_copied if not all(e.query() for e in kept[0])
                 ]
-            for number in self.engine.take_done():
-                pending = self._in_flight.pop(number)
-                self._names.discard(pending.key)
-                operation = pending.operation
-                assert operation is not None
-                if failure := operation.failure():
-                    pending.error = self._error(failure, operation.error())
-                    if self.engine.fault():
-                        # A transfer that was given up may still write to this memory.
-                        self._wreckage.append(pending.held)
-                elif pending.finish is not None:
+            done = self._done
+            self.engine.take_done(done)
+            while done:
+                number = done[0]
+                if (pending := self._in_flight.get(number)) is not None:
+                    self._end(pending)
+                    self._in_flight.pop(number, None)
+                if done and done[0] == number:  # A handler may have collected meanwhile.
+                    done.popleft()
+
+    def _end(self, pending: Pending) -> None:
+        if self._names.get(pending.key) is pending:
+            del self._names[pending.key]
+        if not pending.ended and (operation := pending.operation) is not None:
+            if failure := operation.failure():
+                pending.error = self._error(failure, operation.error())
+                if self.engine.fault():
+                    # A transfer that was given up may still write to this memory.
+                    self._wreckage.append(pending.held)
+            else:
+                try:
+                    self._finish(pending, operation)
+                except Exception:
+                    # The operation's own error comes again, and belongs to whoever waits for it.
+                    # One that does not is a handler's, such as a TimeoutError, and is this call's.
                     try:
-                        pending.result = pending.finish(operation)
-                    except Exception as error:  # It belongs to whoever waits for this operation.
+                        self._finish(pending, operation)
+                    except Exception as error:
+                        error.__suppress_context__ = True
                         pending.error = error
-                if isinstance(pending.result, Copying):
-                    pending.result, pending.copies = pending.result
-                    # Dropped, the operation would give its buffers back to the engine's pool.
-                    self._being_copied.append((pending.copies, (operation, pending.held)))
-                pending.operation = pending.held = pending.finish = None
-                pending.ended = True
+                    else:
+                        pending.ended = True
+                        raise
+            pending.ended = True
+        pending.operation = pending.held = pending.finish = None
+
+    def _finish(self, pending: Pending, operation: _core.Operation) -> None:
+        result = None if pending.finish is None else pending.finish(operation)
+        if isinstance(result, Copying):
+            result, pending.copies = result
+            # Dropped, the operation would give its buffers back to the engine's pool.
+            self._being_copied.append((pending.copies, (operation, pending.held)))
+        pending.result = result
 
     def fault(self) -> HorosignError | None:
         """The error that has ended the engine, if any."""

@@ -127,6 +127,8 @@ class _Attempt:
             rank.started, rank.host = True, os.fsdecode(data)
         elif kind == _wire.JOINED:
             self._outcome.joined = True
+        elif kind == _wire.STAGE:
+            rank.told(data)
         elif kind == _wire.ENDED:
             self._console.end(number)
             self._outcome.ended(rank, *json.loads(data))
@@ -160,6 +162,7 @@ class _Attempt:
         while signals.pending:
             mpirun.send_signal(signals.pending.pop())
         if self._stop_at is None:
+            self._outcome.look_for_a_vain_wait()
             if now > start_by:
                 hosts = (rank.host for rank in self._outcome.ranks if not rank.started)
                 self._late = list(dict.fromkeys(hosts))

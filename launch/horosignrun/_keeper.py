@@ -24,7 +24,7 @@ from typing import Any
 if __name__ == "__main__":  # started by path, without `site`, which halves the start-up
     sys.path.append(os.path.dirname(os.path.dirname(__file__)))
 
-from horosignrun import _system, _wire
+from horosignrun import _stages, _system, _wire
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)
@@ -57,6 +57,7 @@ class _Keeper:
         # MPICH's mpirun now and then overlooks a rank that exits with 0 in the middle of MPI.
         self._is_in_mpi = False
         self._stopped = False
+        self._stage = b""  # the last that the rank has told of
 
     def _send(self, kind: bytes, payload: bytes) -> None:
         frames = _wire.frames(self._rank, kind, payload)
@@ -74,6 +75,8 @@ class _Keeper:
             except OSError:  # how a terminal says that it is closed
                 data = b""
             self._send(self._kinds[fd], data)
+            if self._kinds[fd] == _wire.STAGE:
+                self._stage = data
             if not data:
                 del self._kinds[fd]
         return ready
@@ -96,6 +99,9 @@ class _Keeper:
         os.environ[variable] = str(fd)
 
     def _watch_mpi(self, settings: dict[str, Any]) -> None:
+        stages = self._open(_wire.STAGE)
+        self._given.remove(stages)
+        os.environ[_stages.VARIABLE] = _stages.address(stages)
         if "PMI_FD" in os.environ:
             # MPICH's mpirun drops all unsent output at MPI_Abort, so that request comes this way.
             hydra = int(os.environ["PMI_FD"])
@@ -194,7 +200,9 @@ class _Keeper:
         _system.kill_descendants()
         if (code or self._is_in_mpi) and "PMI_FD" in os.environ:
             time.sleep(_DELIVERY_SECONDS)
-        return code
+        # After an os._exit(0), too, the survivors must be told.
+        has_vanished = self._stage.endswith(f"{_stages.RUNNING}\n".encode())
+        return code or int(has_vanished and settings["survivable"])
 
 
 def _prepare_rank() -> None:

@@ -5,6 +5,7 @@ import signal
 import time
 from dataclasses import dataclass
 
+from horosignrun import _stages
 from horosignrun._errors import JobFailed
 from horosignrun.variables import HOPELESS
 
@@ -16,6 +17,8 @@ _NOT_DEAD = re.compile("does not answer|has shut down")
 _OUTLIVED_SECONDS = 2.0
 # How far one rank's frame may lag behind another's.
 _IN_TRANSIT_SECONDS = 0.9
+# A wait for a rank that has gone is believed after this long, as news of its end may be in transit.
+_VAIN_SECONDS = 2.0
 # The longest that mpirun takes to end a job because a rank has left it.
 _ABORT_SECONDS = 5.0
 
@@ -30,6 +33,16 @@ class Rank:
     code: int | None = None  # negative for a signal
     stopped: bool = False  # it was told to end
     ended_at: float = 0
+    stage: str = ""
+    stage_at: float = 0
+    awaited: frozenset[int] = frozenset()  # in that stage; none stands for all
+    _unread: bytes = b""
+
+    def told(self, data: bytes) -> None:
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        if lines:
+            self.stage, *ranks = lines[-1].decode().split()
+            self.stage_at, self.awaited = time.monotonic(), frozenset(map(int, ranks))
 
     @property
     def status(self) -> int:
@@ -67,6 +80,7 @@ class Outcome:
         self.failed: dict[int, Rank] = {}  # in the order in which it became known
         self._first_to_end: Rank | None = None
         self.joined = False
+        self._vain_wait = ""
 
     def wrote(self, rank: Rank, line: bytes) -> None:
         text = line[:4000].decode(errors="replace").strip()
@@ -82,6 +96,25 @@ class Outcome:
             self._first_to_end = self._first_to_end or rank
             if code or is_in_mpi:
                 self.failed.setdefault(rank.number, rank)
+
+    def look_for_a_vain_wait(self) -> None:
+        """Neither MPI ends the wait for a rank that has left with success before it came."""
+        long_ago = time.monotonic() - _VAIN_SECONDS
+        settled = [r for r in self.ranks if r.code is None and r.stage_at < long_ago]
+        # Once MPI runs, it sees to ranks that end. Before, none can be held in MPI_Finalize.
+        gone = {
+            _stages.STARTING: [r for r in self.finished if r.ended_at < long_ago],
+            _stages.CONNECTING: [r for r in settled if r.stage == _stages.EXITING],
+        }
+        for waiting in settled:
+            for rank in gone.get(waiting.stage, ()):
+                if not waiting.awaited or rank.number in waiting.awaited:
+                    self._vain_wait = (
+                        f"rank {rank.number} on {rank.host} has exited, but init() on rank "
+                        f"{waiting.number} waits for it; every rank must call init(), even one "
+                        "with nothing to do"
+                    )
+                    return
 
     def count_the_silent_as_lost(self) -> None:
         """Once the job is over: ranks whose keeper or host went away have not reported."""
@@ -102,6 +135,8 @@ class Outcome:
 
     @property
     def doomed(self) -> bool:
+        if self._vain_wait:
+            return True
         if self._min_ranks is None:
             return bool(self.failed)
         return self._is_hopeless or self.left < self._min_ranks or self._lost_at_start
@@ -133,6 +168,8 @@ class Outcome:
 
     def failure(self, mpirun_code: int, told: set[int]) -> JobFailed | None:
         """Why the job failed, if a rank shows why. The ranks in `told` have been reported."""
+        if self._vain_wait:
+            return JobFailed(self._vain_wait)
         failed = list(self.failed.values())
         if self._min_ranks is not None:
             return self._failure_of_survivors(failed, told, self._min_ranks)

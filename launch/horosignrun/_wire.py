@@ -16,6 +16,7 @@ REPLY_FD = "HOROSIGNRUN_REPLY_FD"
 # The kinds of frame.
 STARTED = b"S"  # the host's name
 JOINED = b"J"  # every rank has entered MPI_Init; only under --min-np
+STAGE = b"G"  # lines of _stages.py
 STDOUT = b"O"
 STDERR = b"E"
 REPLY = b"R"  # bytes for `horosign.run`

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ HOST = socket.gethostname()
 # The shell becomes the launcher, so that a rank knows where to send a signal.
 TELL_PID = ("sh", "-c", 'export LAUNCHER_PID=$$; exec "$@"', "sh")
 MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
+MPICH = jobs.ROOT / ".venv-mpich/bin"
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Job:
     victim: int = 0
     ranks: int = 2
     flags: str = ""
-    launcher: str = "horosignrun"  # Or "mpirun", or "hosts" for one rank in each namespace.
+    launcher: str = "horosignrun"  # Or "mpirun", "mpich", or "hosts": one rank in each namespace.
 
     def __str__(self):
         name = f"{self.fault}-rank{self.victim}" if self.fault else self.script
@@ -33,9 +35,12 @@ class Job:
 
     def run(self, folder):
         script = SCRIPTS / f"{self.script}.py"
-        program = [*jobs.with_torch(), script, folder, self.fault, self.victim]
+        python = MPICH / "python" if self.launcher == "mpich" else Path(sys.executable)
+        if not python.exists():
+            pytest.skip("needs MPICH's environment: run `make mpich`")
+        program = [*jobs.with_torch(python), script, folder, self.fault, self.victim]
         if self.launcher != "hosts":
-            launcher = MPIRUN if self.launcher == "mpirun" else ["horosignrun"]
+            launcher = MPIRUN if self.launcher == "mpirun" else [python.with_name("horosignrun")]
             return self._run([*launcher, "-np", self.ranks, *self.flags.split(), *program], folder)
         if reason := namespaces.unavailable():
             pytest.skip(reason)
