@@ -92,6 +92,29 @@ def is_sharded(parameter: torch.Tensor) -> bool:
     return any(getattr(parameter, mark, None) not in (None, False) for mark in marks)
 
 
+def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """What a sparse, nested or wrapping tensor is made of, with its values last. Else nothing."""
+    if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
+        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    if tensor.is_nested:
+        return list(tensor.unbind())
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return []
+
+
+def replace_sparse(target: torch.Tensor, source: torch.Tensor) -> None:
+    """`copy_` for any number of stored values. Aliases of `target` may keep the old ones."""
+    if target.is_sparse:
+        target.data = source
+    else:
+        target.resize_as_sparse_(source).copy_(source)
+
+
 def is_under_ddp(parameters: Iterable[torch.Tensor]) -> bool:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False

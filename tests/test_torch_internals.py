@@ -28,6 +28,15 @@ def test_mark_changed_raises_the_version_and_passes_over_inference_tensors():
     assert _torch.version(tensor) == 1
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_tensor_shows_its_values_and_takes_another_number_of_them(layout):
+    target = torch.nn.Parameter(torch.ones(2, 2).to_sparse(layout=layout), requires_grad=False)
+    _torch.replace_sparse(target, (torch.eye(2) * 3).to_sparse(layout=layout))
+    assert _torch.inner_tensors(target)[-1].tolist() == [3, 3]
+    assert target.to_dense().tolist() == [[3, 0], [0, 3]]
+
+
 def test_each_backward_has_an_id_of_its_own():
     parameters, ids = [torch.ones(1, requires_grad=True) for _ in range(2)], []
     for parameter in parameters:

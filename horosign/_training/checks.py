@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from horosign import _kernels, _log
+from horosign import _log
+from horosign._collectives.checksums import checksums
 from horosign._errors import MismatchError
 from horosign._job.reports import Description, digest, explain
 from horosign._job.session import Members, Session
@@ -15,7 +16,6 @@ CHECKSUM_EVERY = 100  # Steps, starting with the first.
 
 # These choose an implementation, or are not options at all.
 _LOCAL_KEYS = frozenset(["params", "param_names", "foreach", "fused", "capturable"])
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 REMEDIES = {
     "model": "build the same model and optimizer on every rank",
@@ -45,14 +45,8 @@ def describe_options(groups: Groups) -> Description:
 
 
 def describe_weights(weights: Iterable[tuple[Entry, torch.Tensor]]) -> Description:
-    """Sums of the weights' bits, which wrap around and so do not depend on the order of adding."""
-    names, sums = [], []
-    for entry, weight in weights:
-        if (bits := _BITS.get(weight.dtype.itemsize)) is not None:
-            names.append(f"the checksum of '{entry.name}'")
-            sums.append(weight.detach().view(bits).sum(dtype=bits).long().view(1))
-    _kernels.read([readout := _kernels.Readout(*sums)])
-    return {name: total for name, (total,) in zip(names, readout.values, strict=True)}
+    named = {f"the checksum of '{entry.name}'": weight for entry, weight in weights}
+    return dict(zip(named, checksums(named.values()), strict=True))
 
 
 class Checks:

@@ -102,6 +102,17 @@ def test_a_forgotten_broadcast_is_named_in_the_first_step(device, mode):
     rig.step(push(1))
 
 
+@pytest.mark.parametrize(
+    "change", [lambda w: w.flip(0), torch.neg], ids=["another order", "other signs"]
+)
+def test_replicas_whose_bits_have_the_same_sum_are_named(device, change):
+    rig = Rig(weights(device), ("SignSGD", None))
+    if hs.rank() == 1:
+        rig.model[1].data = change(rig.model[1].data)
+    with pytest.raises(hs.MismatchError, match=r"of '1' is .* on rank 1"):
+        step(rig.model, rig.optimizer)
+
+
 def test_replicas_that_drift_later_are_named_within_a_hundred_steps(device):
     rig = Rig(weights(device), ("SignSGD", None))
     rig.step(push(0))
