@@ -2,7 +2,7 @@
 
 >>> import horosign as hs
 >>> hs.init()
->>> optimizer = hs.optim.SignAdamW(model.parameters(), lr=2e-3)
+>>> optimizer = hs.optim.SignAdamW(model.parameters(), lr=1e-3)
 >>> optimizer = hs.DistributedOptimizer(optimizer, model.named_parameters())
 >>> hs.broadcast_parameters(model.state_dict(), root_rank=0)
 """

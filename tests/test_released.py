@@ -22,7 +22,9 @@ def objects():
 def accepts(new, old):
     """Whether every call that fitted the arguments `old` still means the same."""
     optional = [a for a in new[len(old) :] if "_empty" not in a[2] or a[1].startswith("VAR_")]
-    return new == old + optional
+    # An argument that had to be passed may have gained a default.
+    kept = [[*a[:2], b[2]] if "_empty" in b[2] else a for a, b in zip(new, old, strict=False)]
+    return kept + new[len(old) :] == old + optional
 
 
 def test_every_name_and_signature_is_still_there():

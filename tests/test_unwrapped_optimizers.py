@@ -1,6 +1,7 @@
 """hs.optim on its own: a world of one rank, without MPI."""
 
 import copy
+import inspect
 import math
 
 import pytest
@@ -91,6 +92,43 @@ def test_autograd_notices_that_a_step_changed_the_weights():
 def test_options_out_of_range_are_refused_by_name(name, options):
     with pytest.raises(ValueError, match=next(iter(options)).removesuffix("s")):
         build(name, weights("cpu").parameters(), **options)
+
+
+def test_sign_adamw_takes_the_arguments_of_adamw_and_stores_no_more():
+    theirs = inspect.signature(torch.optim.AdamW).parameters
+    assert list(inspect.signature(hs.optim.SignAdamW).parameters) == list(theirs)
+    runs = []
+    usual = {name: theirs[name].default for name in ("amsgrad", "maximize", "differentiable")}
+    rate = torch.tensor(theirs["lr"].default, dtype=torch.float64)
+    for options in [{}, {"lr": rate, "fused": True, "foreach": False, "capturable": True, **usual}]:
+        model = weights("cpu")
+        optimizer = hs.optim.SignAdamW(model.parameters(), **options)
+        train(model, optimizer, range(3))
+        runs.append(snapshot(model, optimizer))
+        (group,) = optimizer.state_dict()["param_groups"]
+        assert group.keys() == {"params", "lr", "betas", "eps", "weight_decay"}
+    assert_same(*runs)
+
+
+@pytest.mark.parametrize("name", ["amsgrad", "maximize", "differentiable"])
+def test_sign_adamw_refuses_what_would_change_the_result_also_in_a_group(name):
+    first, second, _ = weights("cpu")
+    with pytest.raises(ValueError, match=f"{name}=True; "):
+        hs.optim.SignAdamW([first], **{name: True})
+    optimizer = hs.optim.SignAdamW([{"params": [first], name: False, "fused": True}])
+    with pytest.raises(ValueError, match=f"{name}=True; "):
+        optimizer.add_param_group({"params": [second], name: True})
+    assert len(optimizer.param_groups) == 1
+
+
+def test_under_sign_adamw_a_padding_row_steps_back_and_forth_by_the_rate():
+    table = torch.nn.Embedding(3, 2, padding_idx=0)
+    optimizer, seen = hs.optim.SignAdamW(table.parameters(), lr=2**-7, weight_decay=0), []
+    for _ in range(4):
+        table(torch.arange(3)).sum().backward()
+        optimizer.step()
+        seen.append(table.weight[0, 0].item())
+    assert seen == [-(2**-7), 0, -(2**-7), 0]
 
 
 def test_the_state_of_another_rule_or_model_is_refused_and_changes_nothing():

@@ -228,7 +228,7 @@ def DistributedOptimizer(
 ) -> Wrapper:
     """Make `optimizer` take the same step on every rank.
 
-    >>> optimizer = hs.optim.SignAdamW(model.parameters(), lr=2e-3)
+    >>> optimizer = hs.optim.SignAdamW(model.parameters(), lr=1e-3)
     >>> optimizer = hs.DistributedOptimizer(optimizer, model.named_parameters())
 
     By default an `hs.optim` optimizer votes on its update, at one bit a parameter, and any other

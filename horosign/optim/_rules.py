@@ -4,8 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from horosign._kernels import Rule
 from horosign.optim._base import Params, SignOptimizerBase, require
+
+# Options of torch's AdamW that would change the result: the one value that fits, and the remedy.
+_FIXED_OPTIONS = {
+    "amsgrad": (False, "leave it out, or wrap torch.optim.AdamW, which averages whole gradients"),
+    "maximize": (False, "leave it out and negate the loss, or these parameters' gradients"),
+    "differentiable": (False, "a sign has no useful derivative, so use torch.optim.AdamW"),
+    "decoupled_weight_decay": (True, "leave it out, or add the penalty to the loss instead"),
+}
 
 
 def _require_betas(betas: tuple[float, float]) -> None:
@@ -13,6 +23,12 @@ def _require_betas(betas: tuple[float, float]) -> None:
         raise ValueError(f"betas is {betas}; pass two numbers")
     for beta in betas:
         require("a beta", beta, below=1)
+
+
+def _require_fixed(options: dict[str, Any]) -> None:
+    for name, (value, remedy) in _FIXED_OPTIONS.items():
+        if bool(options.get(name, value)) != value:
+            raise ValueError(f"SignAdamW cannot step with {name}={options[name]}; {remedy}")
 
 
 class SignSGD(SignOptimizerBase):
@@ -71,8 +87,15 @@ class Lion(SignOptimizerBase):
 class SignAdamW(SignOptimizerBase):
     """AdamW's direction, rounded to one bit, with what the rounding lost carried to later steps.
 
-    Over many steps a weight moves by the ranks' mean Adam direction, so rarely used weights stay
-    put. Start from twice the learning rate that suits AdamW.
+    >>> optimizer = hs.optim.SignAdamW(model.parameters(), lr=1e-3, fused=True)
+
+    Over many steps a weight moves by the ranks' mean Adam direction, but every step moves it by the
+    whole rate. So a weight with no gradient, such as a `padding_idx` row, steps back and forth by
+    the rate. Start from the learning rate that suits AdamW.
+
+    It takes `torch.optim.AdamW`'s arguments, though the second beta defaults to 0.99. `foreach`,
+    `fused` and `capturable` have no effect. `amsgrad`, `maximize` and `differentiable` raise
+    `ValueError` if true, in a parameter group too.
     """
 
     state_names = ("exp_avg", "exp_avg_sq", "carry")
@@ -81,16 +104,26 @@ class SignAdamW(SignOptimizerBase):
     def __init__(
         self,
         params: Params,
-        lr: float,
+        lr: float | torch.Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.99),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
     ) -> None:
+        # None of these joins the defaults, or earlier state_dicts would lack it.
+        _require_fixed({"amsgrad": amsgrad, "maximize": maximize, "differentiable": differentiable})
         super().__init__(
             params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         )
 
     def _check(self, options: dict[str, Any]) -> None:
+        _require_fixed(options)
         _require_betas(options["betas"])
         if not 1e-37 <= options["eps"] < float("inf"):
             raise ValueError(f"eps is {options['eps']}; it must be finite and at least 1e-37")
