@@ -2,43 +2,21 @@
 
 from __future__ import annotations
 
-import io
-import pickle
-from collections import Counter
-from collections.abc import Iterable, Mapping
 from typing import Any
 
-import cloudpickle
 import torch
 
-from horosign import _kernels
-from horosign._collectives import objects, requests
 from horosign._errors import MismatchError
 from horosign._job.process_sets import global_process_set, resolve
-from horosign._job.reports import difference
-from horosign._job.session import CPU, Members, Own
+from horosign._job.reports import difference, share
+from horosign._job.session import Members
+from horosign._state.entries import Entries, Parameters
 from horosign._state.optimizers import OnCpu, load_unconverted, on_cpu, parameters_of, states_in
+from horosign._state.sending import Parcel, send_tensors
+from horosign._state.together import blaming, together
+from horosign._state.undo import all_or_nothing, undo_for
 from horosign._training.schedules.deferred import flush_all
 from horosign.optim._base import SignOptimizerBase
-
-Parameters = Mapping[str, torch.Tensor] | Iterable[torch.Tensor | tuple[str, torch.Tensor]]
-_Layout = tuple[str, tuple[int, ...], tuple[int, ...]]  # Dtype, shape and strides.
-
-
-def _by_label(params: Parameters) -> dict[str, torch.Tensor]:
-    advice = "pass model.state_dict(), model.named_parameters() or a list of tensors"
-    if isinstance(params, torch.Tensor) or not isinstance(params, Iterable):
-        raise ValueError(f"params is a {type(params).__name__}; {advice}")
-    tensors: dict[str, torch.Tensor] = {}
-    uses: Counter[str] = Counter()
-    for place, item in enumerate(params.items() if isinstance(params, Mapping) else params):
-        name, tensor = item if isinstance(item, tuple) and len(item) == 2 else (place, item)
-        label = f"tensor {name!r}"
-        if not isinstance(tensor, torch.Tensor):
-            raise ValueError(f"params has a {type(tensor).__name__} at {name!r}; {advice}")
-        uses[label] += 1
-        tensors[label if uses[label] == 1 else f"{label} ({uses[label]})"] = tensor
-    return dict(sorted(tensors.items()))
 
 
 def _describe_root(root_rank: int, members: Members) -> dict[str, object]:
@@ -47,81 +25,55 @@ def _describe_root(root_rank: int, members: Members) -> dict[str, object]:
     return {"root_rank": int(root_rank)}
 
 
-def _broadcast_all(tensors: Iterable[torch.Tensor], root_rank: int, label: str) -> None:
-    """In place. A CUDA tensor goes alone, as ranks may spread a model over GPUs differently."""
-    groups: list[list[torch.Tensor]] = [[]]
-    for tensor in tensors:
-        if tensor.device == CPU:
-            groups[0].append(tensor)
-        else:
-            groups.append([tensor])
-    name = Own(label, counted=True)
-    for pending in [
-        requests.broadcast(group, root_rank, name, global_process_set, in_place=True)
-        for group in groups
-        if group
-    ]:
-        pending.wait()
-
-
 def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     """Overwrite every rank's tensors with those of `root_rank`.
 
     >>> hs.broadcast_parameters(model.state_dict(), root_rank=0)
 
-    `params` is a dict, matched by key, or an iterable of tensors or of (name, tensor) pairs. If the
-    ranks' names, shapes or dtypes differ, all raise `MismatchError` and nothing changes.
+    `params` is any `state_dict()` or other dict, matched by key, or an iterable of tensors or of
+    (name, tensor) pairs. What a `state_dict()` holds only as a copy, such as extra state, is loaded
+    into the module that it came from. If the ranks' names, shapes or dtypes differ, all raise
+    `MismatchError`, and if an entry cannot take the root's value, `ValueError`. Nothing changes
+    then.
     """
     session, members = resolve(global_process_set)
+    label, failure = "broadcast_parameters", "broadcast_parameters is refused"
     description = _describe_root(root_rank, members)
-    tensors = _by_label(params)
-    distinct: dict[object, str] = {}  # Tied weights travel once.
-    for label, tensor in tensors.items():
-        is_dense = tensor.layout == torch.strided and tensor.numel()
-        memory = (
-            (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()) if is_dense else label
-        )
-        first = distinct.setdefault(memory, label)
-        description[label] = f"{tensor.dtype} {list(tensor.shape)} on {tensor.device.type}" + (
-            "" if first == label else f", tied to {first}"
-        )
-    if text := difference(session, members, "broadcast_parameters", description):
-        raise MismatchError(f"in broadcast_parameters, {text}; build the same model on every rank")
+    entries = Entries(params)
+    with together(label, failure):
+        description |= entries.describe()
+    if text := difference(session, members, label, description):
+        raise MismatchError(f"in {label}, {text}; build the same model on every rank")
     flush_all()
-    chosen = (tensors[label] for label in distinct.values())
-    real = (torch.view_as_real(t.detach()) if t.is_complex() else t for t in chosen)
-    _broadcast_all(real, root_rank, "the tensors of broadcast_parameters")
-
-
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Leaves plain tensors out, to travel as they are."""
-
-    def __init__(self, file: io.BytesIO, tensors: list[torch.Tensor]) -> None:
-        super().__init__(file)
-        self._tensors = tensors
-
-    def persistent_id(self, obj: object) -> _Layout | None:
-        if (
-            type(obj) is torch.Tensor
-            and obj.layout == torch.strided
-            and obj.dtype in _kernels.DTYPES
-        ):
-            self._tensors.append(obj.detach().cpu().contiguous())
-            # Fused optimizers take it for granted that state is laid out like its parameter.
-            strides = torch.empty_like(obj, device="meta").stride()
-            return str(obj.dtype).removeprefix("torch."), tuple(obj.shape), strides
-        return None
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, tensors: list[torch.Tensor]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._tensors = tensors
-
-    def persistent_load(self, pid: _Layout) -> torch.Tensor:
-        dtype, shape, strides = getattr(torch, pid[0]), pid[1], pid[2]
-        self._tensors.append(torch.empty_strided(shape, strides, dtype=dtype, device=CPU))
-        return self._tensors[-1]
+    with together(label, failure):
+        indirect = entries.indirect()
+    reports = share(session, members, label, indirect)
+    indirect = sorted({key for said in reports for key in said.content})
+    direct = entries.direct(but=indirect)
+    differing: list[str] = []
+    if indirect:
+        with together(label, failure):
+            own = entries.fingerprints(indirect)
+        reports = share(session, members, label, own)
+        differing = [key for key in indirect if len({said.content[key] for said in reports}) > 1]
+    if not differing:
+        send_tensors(direct, root_rank, label)
+        return
+    # Only from here on can a rank refuse a value, so only here is there a copy to go back to.
+    roots = next(said.content for said in reports if root_rank in said.ranks)
+    parcel, is_root = Parcel(), session.rank == root_rank
+    with together(label, failure):
+        undos = [] if is_root else entries.undos()
+        for key in differing if is_root else ():
+            with blaming(f"{key} cannot be sent"):
+                parcel.add(key, entries.values[key])
+    parcel.send(root_rank, label)
+    with all_or_nothing(undos):
+        send_tensors(direct, root_rank, label)
+        with together(label, failure):
+            stale = (key for key in differing if own[key] != roots[key])
+            entries.deliver({key: parcel.open(key) for key in stale}, roots)
+    entries.refresh_copies()
 
 
 def _load(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any], known: OnCpu) -> None:
@@ -151,7 +103,8 @@ def broadcast_optimizer_state(
 
     With an `hs.optim` optimizer, a rank that is already at the root's step keeps its own momentum.
     If the root has no state, trainable parameters without a gradient are given zeros: sparse ones
-    under `SparseAdam`, or for a sparse embedding of `model`.
+    under `SparseAdam`, or for a sparse embedding of `model`. If a rank cannot load the root's
+    state, all raise `ValueError` and nothing changes.
     """
     session, members = resolve(global_process_set)
     description = _describe_root(root_rank, members)
@@ -163,18 +116,17 @@ def broadcast_optimizer_state(
             f"in broadcast_optimizer_state, {text}; build the same optimizer on every rank"
         )
     flush_all()
-    tensors: list[torch.Tensor] = []
-
-    def pickled() -> bytes:
-        file = io.BytesIO()
-        _Pickler(file, tensors).dump((optimizer.state_dict(), on_cpu(optimizer)))
-        return file.getvalue()
-
-    name = Own("broadcast_optimizer_state")
-    data = objects.broadcast_pickle(pickled, root_rank, name, global_process_set)
-    roots = None if session.rank == root_rank else _Unpickler(data, tensors).load()
-    _broadcast_all(tensors, root_rank, "the tensors of broadcast_optimizer_state")
-    if roots is not None:
-        _load(optimizer, *roots)
+    label, failure = "broadcast_optimizer_state", "broadcast_optimizer_state is refused"
+    parcel, is_root, key = Parcel(), session.rank == root_rank, "the optimizer's state"
+    with together(label, failure):
+        undos = [] if is_root else [undo_for(optimizer)]
+        if is_root:
+            with blaming(f"{key} cannot be sent"):
+                parcel.add(key, (optimizer.state_dict(), on_cpu(optimizer)))
+    parcel.send(root_rank, label)
+    with all_or_nothing(undos), together(label, failure):
+        if not is_root:
+            with blaming(f"rank {root_rank}'s state does not fit its {type(optimizer).__name__}"):
+                _load(optimizer, *parcel.open(key))
     if not any(optimizer.state.values()):
         _give_zero_gradients(optimizer, model)

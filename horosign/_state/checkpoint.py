@@ -9,6 +9,7 @@ import os
 import pickle
 import random
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,18 @@ import numpy as np
 import torch
 
 from horosign._collectives import objects, requests
-from horosign._errors import HorosignError, MismatchError
+from horosign._errors import MismatchError
 from horosign._job import session as _session
 from horosign._job.process_sets import global_process_set
-from horosign._job.reports import difference, share
+from horosign._job.reports import difference
 from horosign._job.session import CPU, Own
 from horosign._state import checkpoint_file as _checkpoint_file
+from horosign._state import frozen
 from horosign._state.checkpoint_file import Part
 from horosign._state.optimizers import load_unconverted, on_cpu
+from horosign._state.together import blaming, together
 from horosign._state.trees import leaves, map_leaves
+from horosign._state.undo import Undo, all_or_nothing, get_state, put_state, undo_for
 from horosign._training.schedules.base import Schedule
 from horosign._training.wrapper import Wrapper
 
@@ -43,24 +47,12 @@ class _Call:
         # Only rank 0's path counts.
         self._failure = self.from_root(f"cannot {verb} the checkpoint '{self.path}'")
         self.kinds = {name: _kind(thing) for name, thing in things.items()}
-        if text := difference(self.session, self.session.everyone, self._label, self.kinds):
+        described = self.kinds | ({"trainable_only": "True"} if _is_trainable_only(things) else {})
+        if text := difference(self.session, self.session.everyone, self._label, described):
             raise MismatchError(f"in {self._label}, {text}; pass the same keywords on every rank")
 
-    @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
-        """Around work that sends nothing."""
-        cause, report = None, None
-        try:
-            yield
-        except Exception as error:
-            cause = error
-            report = (error.errno, error.strerror) if isinstance(error, OSError) else (0, None)
-            report = report[0], report[1] or str(error) or type(error).__name__
-        for said in share(self.session, self.session.everyone, self._label, report):
-            if said.content is not None:
-                errno, text = said.content
-                text = f"{self._failure} on rank {said.ranks[0]}: {text}"
-                raise (OSError(errno, text) if errno else ValueError(text)) from cause
+    def together(self) -> contextlib.AbstractContextManager[None]:
+        return together(self._label, self._failure)
 
     def from_root(self, value: Any) -> Any:
         data = objects.broadcast_pickle(
@@ -99,17 +91,9 @@ def _kind(thing: object) -> str:
     return _VALUE
 
 
-def _get(thing: Any) -> Any:
-    if isinstance(thing, torch.Generator):
-        return thing.get_state()
-    return thing if _kind(thing) == _VALUE else thing.state_dict()
-
-
-def _put(thing: Any, state: Any) -> None:
-    if isinstance(thing, torch.Generator):
-        thing.set_state(state)
-    else:
-        thing.load_state_dict(state)
+def _is_trainable_only(things: Things) -> bool:
+    """It stays among the plain values, because scripts for release 0.1.0 may read it back."""
+    return things.get("trainable_only") is True
 
 
 def _optimizers(things: Things) -> dict[str, torch.optim.Optimizer]:
@@ -148,8 +132,8 @@ def _dump(state: Any) -> bytes:
     return file.getvalue()
 
 
-def _restore(data: Any, *, is_own: bool = False) -> Any:
-    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=not is_own)
+def _restore(data: Any) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
 
 
 @contextlib.contextmanager
@@ -219,6 +203,9 @@ def save_checkpoint(
     and `load_state_dict()`, or a plain value. The global random generators are saved too. The file
     is replaced whole or not at all. Every rank raises `OSError` if it cannot be written, and
     `ValueError` for a value that `torch.load(weights_only=True)` would refuse.
+
+    With `trainable_only=True`, the modules' frozen parameters are left out, and `load_checkpoint`
+    checks by their checksums that the modules hold them already. Buffers are saved all the same.
     """
     things = _things(model, optimizer, more)
     schedules = _schedules(things)
@@ -234,8 +221,10 @@ def save_checkpoint(
             "members": schedule.replica.options.process_set.ranks,
         }
     with call.together():
-        state = {name: _get(thing) for name, thing in things.items()}
+        state = {name: t if _kind(t) == _VALUE else get_state(t) for name, t in things.items()}
         own = {"state": state, "shared": shared, "random": _random_state()}
+        if _is_trainable_only(things):
+            own["state"], own["frozen"] = frozen.leave_out(things, state)
         tensors = _tensors(own) if call.size > 1 else {}
         digests = {place: _digest(tensor) for place, tensor in tensors.items()}
     # Only a tensor in the same place stands in for another: torch's optimizers adopt what they
@@ -281,21 +270,26 @@ def _check_fit(name: str, optimizer: torch.optim.Optimizer, saved: list[list[lis
                 )
 
 
-def _put_all(call: _Call, things: Things, states: Mapping[str, Any]) -> None:
-    """Only loading tells whether these fit, so all ranks go back if any of them fails."""
-    with call.together():
-        before = {name: _dump(_get(thing)) for name, thing in things.items()}
-    try:
-        with call.together():
-            for name, thing in things.items():
-                try:
-                    _put(thing, states[name])
-                except Exception as error:
-                    raise ValueError(f"its {name}= does not fit: {error}") from error
-    except (ValueError, HorosignError):
-        for name, thing in things.items():
-            _put(thing, _restore(before[name], is_own=True))
-        raise
+def _put_all(things: Things, own: Part, is_resized: bool) -> None:
+    optimizers = _optimizers(things)
+    for name, thing in things.items():
+        # A rank that is new would otherwise draw the same numbers as the one that it copies.
+        if name not in optimizers and not (is_resized and isinstance(thing, torch.Generator)):
+            with blaming(f"its {name}= does not fit"):
+                put_state(thing, own["state"][name])
+    for name, known in optimizers.items():
+        with blaming(f"its {name}= does not fit"):
+            load_unconverted(known, own["state"][name], own["shared"][name].get("on_cpu", {}))
+    for name, schedule in _schedules(things).items():
+        with blaming(f"what the ranks share of its {name}= does not fit"):
+            shared = own["shared"][name]
+            job = shared.get("job", {})
+            if is_resized or shared.get("members") != schedule.replica.options.process_set.ranks:
+                job.pop("carries", None)  # They count votes among the ranks that saved them.
+            schedule.load_shared_state(job)
+    if not is_resized:
+        with blaming("its global random generators do not fit"):
+            _set_random_state(own["random"])
 
 
 def load_checkpoint(
@@ -311,7 +305,8 @@ def load_checkpoint(
     Every rank calls it, with all or some of the objects that were saved. If M ranks saved the
     file, rank r gets the state of rank r % M; in a job of another size the random generators are
     left alone and SignAdamW's shared carry restarts. Every rank raises `FileNotFoundError` if there
-    is no file, and `ValueError` if it is damaged, foreign or does not fit; nothing changes then.
+    is no file, and `ValueError` if it is damaged, foreign, does not fit, or was saved with
+    `trainable_only=True` beside other frozen weights; nothing changes then.
     """
     things = _things(model, optimizer, more)
     schedules = _schedules(things)
@@ -334,28 +329,18 @@ def load_checkpoint(
         if rank == call.rank:
             received = data
     del data, parts
-    optimizers = _optimizers(things)
+    # First, to be undone last: putting an optimizer back is a load, which restarts its carry.
+    undos: list[Undo] = [partial(s.load_shared_state, s.shared_state()) for s in schedules.values()]
     with call.together():
         own = _restore(received)
         del received
-        for name, known in optimizers.items():
+        for name, known in _optimizers(things).items():
             _check_fit(name, known, own["shared"][name]["shapes"])
-    # A rank that is new would otherwise draw the same numbers as the one that it copies.
-    restored = {
-        name: thing
-        for name, thing in things.items()
-        if name not in optimizers and not (is_resized and isinstance(thing, torch.Generator))
-    }
-    _put_all(call, restored, own["state"])
-    with call.together():
-        for name, known in optimizers.items():
-            load_unconverted(known, own["state"][name], own["shared"][name].get("on_cpu", {}))
-        for name, schedule in schedules.items():
-            shared = own["shared"][name]
-            job = shared.get("job", {})
-            if is_resized or shared.get("members") != schedule.replica.options.process_set.ranks:
-                job.pop("carries", None)  # They count votes among the ranks that saved them.
-            schedule.load_shared_state(job)
-        if not is_resized:
-            _set_random_state(own["random"])
+        undos.append(partial(_set_random_state, _random_state()))
+        for name, thing in things.items():
+            if left_out := own.get("frozen", {}).get(name, {}):
+                own["state"][name].update(frozen.checked(name, thing, left_out))
+            undos.append(undo_for(thing, untouched=left_out))
+    with all_or_nothing(undos), call.together():
+        _put_all(things, own, is_resized)
     return {name: value for name, value in own["state"].items() if name not in things}

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 
 FORMAT = "horosign checkpoint"
-VERSION = 1
+# The keys of a rank's part, by version; docs/training.md has the layout. A file gets the lowest
+# version that holds it, so that an older horosign reads all that it can, and refuses the rest.
+_KEYS = {1: {"state", "shared", "random"}, 2: {"state", "shared", "random", "frozen"}}
 
-Part = dict[str, Any]  # One rank's "state", "shared" and "random"; docs/training.md has the layout.
+Part = dict[str, Any]
 
 
 @contextlib.contextmanager
@@ -31,13 +33,14 @@ def _with_checksums() -> Iterator[None]:
 
 
 def write(path: Path, kinds: dict[str, Any], parts: list[Part]) -> None:
+    version = next(number for number, keys in _KEYS.items() if parts[0].keys() == keys)
     path = path.resolve()  # A link stays a link.
     # One name, so that what a killed job left behind does not pile up.
     partial = path.with_name(f"{path.name}.partial")
     partial.unlink(missing_ok=True)
     try:
         with partial.open("xb") as file, _with_checksums():
-            torch.save({"format": FORMAT, "version": VERSION, "kinds": kinds, "ranks": parts}, file)
+            torch.save({"format": FORMAT, "version": version, "kinds": kinds, "ranks": parts}, file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -77,18 +80,21 @@ def read(path: Path) -> tuple[dict[str, Any], list[Part]]:
         raise foreign from error
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise foreign
-    if content.get("version") != VERSION:
+    if (version := content.get("version")) not in list(_KEYS):
         raise ValueError(
-            f"it has format version {content.get('version')}, and this horosign reads version "
-            f"{VERSION}; upgrade horosign"
+            f"it has format version {version}, and this horosign reads versions up to "
+            f"{max(_KEYS)}; upgrade horosign"
         )
     kinds, parts = content.get("kinds"), content.get("ranks")
     if not (
         isinstance(kinds, dict)
         and isinstance(parts, list)
         and parts
-        and all(isinstance(p, dict) and p.keys() == {"state", "shared", "random"} for p in parts)
+        and all(isinstance(p, dict) and p.keys() == _KEYS[version] for p in parts)
         and all(part["state"].keys() == kinds.keys() for part in parts)
     ):
-        raise ValueError("parts of it are missing, as if it was edited; use the original")
+        raise ValueError(
+            f"parts of it are missing for format version {version}, as if it was edited; use the "
+            "original"
+        )
     return kinds, parts

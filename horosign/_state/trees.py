@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import copy
+import hashlib
+import io
 from collections.abc import Callable
 from typing import Any
+
+import cloudpickle
+import torch
+
+from horosign._state.tensors import fingerprints
 
 
 def map_leaves(tree: Any, change: Callable[[str, Any], Any], place: str = "") -> Any:
@@ -23,3 +30,22 @@ def leaves(tree: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     map_leaves(tree, found.setdefault)
     return found
+
+
+class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves out what differs between processes for equal values: addresses, and a set's order."""
+
+    def persistent_id(self, obj: object) -> str | None:
+        if isinstance(obj, torch.Tensor):
+            return fingerprints({"": obj})[""]
+        if isinstance(obj, set | frozenset):
+            return repr(sorted(map(fingerprint, obj)))
+        return None
+
+
+def fingerprint(tree: Any) -> str:
+    """Equal for trees of equal values, on any rank."""
+    file = io.BytesIO()
+    for place, leaf in sorted(leaves(tree).items()):
+        _ByValue(file).dump((place, leaf))
+    return hashlib.blake2b(file.getbuffer(), digest_size=8).hexdigest()

@@ -13,7 +13,7 @@ import torch
 
 import horosign as hs
 from reference import array, same_bits
-from saved.make import STEPS, small_model
+from saved.make import STEPS, adapted_model, small_model
 from training import (
     SIGN_OPTIMIZERS,
     Rig,
@@ -27,6 +27,7 @@ from training import (
 )
 
 FORMAT_1 = Path(__file__).parent.parent / "saved" / "format_1"
+FORMAT_2 = FORMAT_1.with_name("format_2")
 
 
 @pytest.fixture
@@ -226,7 +227,8 @@ DAMAGE = {
     "text": (lambda p, _: p.write_text("version https://git-lfs"), "not a horosign checkpoint"),
     "torch.save": (lambda p, rig: torch.save(rig.model.state_dict(), p), "did not write it"),
     "code": (lambda p, _: torch.save(Trap(p.with_name("sprung")), p), "did not write it"),
-    "newer": (rewrite(version=2), "format version 2"),
+    "newer": (rewrite(version=3), "format version 3.*upgrade"),
+    "relabelled": (rewrite(version=2), "missing for format version 2"),
     "edited": (rewrite(ranks=[]), "parts of it are missing"),
 }
 
@@ -288,6 +290,146 @@ def test_a_file_that_does_not_fit_on_any_one_rank_changes_nothing_on_all(device,
             hs.load_checkpoint(path, rig.model, rig.optimizer, **more)
         assert torch.equal(torch.get_rng_state(), random_state)
     assert_goes_on(rig)
+
+
+class Counter:
+    """Takes what it is given, and only then finds that it does not like it."""
+
+    def __init__(self, refuses=False, **values):
+        self.refuses, self.values = refuses, values
+
+    def state_dict(self):
+        return dict(self.values)
+
+    def load_state_dict(self, state):
+        self.values, self.loaded = state, True
+        if self.refuses:
+            raise KeyError("never")
+
+
+def refuse(*_):
+    raise RuntimeError("never")
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "fault", ["an option", "a hook", "an object", "the shared state", "NumPy's generator"]
+)
+def test_a_load_that_one_rank_refuses_late_leaves_everything_as_it_was(device, path, fault):
+    voter = Rig(weights(device), ("SGD", hs.MajorityVote))
+    more = {
+        "plain": build("Lion", weights(device)),
+        "voter": voter.optimizer,
+        "noise": torch.Generator(),
+        "counter": Counter(n=1),
+        "scheduler": torch.optim.lr_scheduler.StepLR(build("SGD", weights(device)), 2),
+    }
+    voter.step(push(0))
+    rig = trained_and_saved(device, path, **more)
+    for own in (rig, voter):
+        own.step(push(2))
+    more["noise"].manual_seed(3)
+    more["counter"].values["n"] = more["scheduler"].last_epoch = 2
+    if hs.rank() == 1 and fault == "an option":
+        more["plain"].defaults["beta"] = 0.5
+    if hs.rank() == 1 and fault == "a hook":
+        more["voter"].register_load_state_dict_post_hook(refuse)
+    more["counter"].refuses = hs.rank() == 1 and fault == "an object"
+    if hs.rank() == 0:
+        content = torch.load(path, weights_only=True)
+        if fault == "the shared state":
+            content["ranks"][1]["shared"]["voter"]["job"]["commits"] = {99: 1}
+        if fault == "NumPy's generator":
+            content["ranks"][1]["random"]["numpy"]["bit_generator"] = "PCG64"
+        torch.save(content, path)
+    random.seed(5)
+    randoms, group = (
+        (random.getstate(), torch.manual_seed(5).get_state()),
+        rig.optimizer.param_groups[0],
+    )
+    with pytest.raises(ValueError, match=r"run\.pt' on rank 1: .* not fit"):
+        hs.load_checkpoint(path, rig.model, rig.optimizer, **more)
+    assert random.getstate() == randoms[0] and torch.equal(torch.get_rng_state(), randoms[1])
+    assert more["noise"].initial_seed() == 3 and more["scheduler"].last_epoch == 2
+    assert more["counter"].values == {"n": 2} and not hasattr(more["counter"], "loaded")
+    assert rig.optimizer.param_groups[0] is group
+    assert_goes_on(rig)
+    assert_goes_on(voter)
+
+
+@pytest.mark.ranks(2)
+def test_buffers_that_torch_cannot_load_are_loaded_and_put_back(device, path):
+    def holding(n):
+        model = torch.nn.Module()
+        model.register_buffer("wide", torch.full((2,), n, device=device).expand(3, 2))
+        model.register_buffer("rows", torch.ones(3, 3, device=device).tril(int(n)).to_sparse_csr())
+        return model
+
+    hs.save_checkpoint(path, holding(0.0), other=Counter())
+    model = holding(1.0)
+    with pytest.raises(ValueError, match="other= does not fit"):
+        hs.load_checkpoint(path, model, other=Counter(refuses=hs.rank() == 1))
+    torch.testing.assert_close(model.state_dict(), holding(1.0).state_dict())
+    hs.load_checkpoint(path, model)
+    torch.testing.assert_close(model.state_dict(), holding(0.0).state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_a_file_of_trainable_weights_is_small_and_resumes_with_the_same_bits(device, path):
+    rig = Rig(weights(device, [(70,), (250_000,)]), ("SignAdamW", None))
+    rig.model[1].requires_grad = False
+    rig.step(push(0))
+    hs.save_checkpoint(path, rig.model, rig.optimizer, trainable_only=True, step=1)
+    assert hs.rank() or path.stat().st_size < 50_000
+    push(9)(rig.model)
+    rig.optimizer.step()
+    assert hs.load_checkpoint(path, rig.model, rig.optimizer) == {"step": 1, "trainable_only": True}
+    assert_goes_on(rig)
+
+
+@pytest.mark.ranks(2)
+def test_only_what_a_new_run_starts_with_is_left_out(device, path):
+    model = adapted_model(device, 1)
+    model.view = torch.nn.Parameter(model.adapter.data[:2], requires_grad=False)
+    model.early = torch.nn.Parameter(torch.ones(2, device=device))
+    optimizer = build("SGD", model.parameters())
+    model.early.sum().backward()
+    optimizer.step()
+    model.early.requires_grad = False
+    hs.save_checkpoint(path, model, optimizer, trainable_only=True)
+    if hs.rank() == 0:
+        part = torch.load(path, weights_only=True)["ranks"][1]
+        assert part["state"]["model"].keys() == {"adapter", "count", "view", "early"}
+        assert part["frozen"]["model"].keys() == {"base", "tied", "half_base"}
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("change", [None, "swapped", "converted", "missing"])
+def test_a_checkpoint_of_format_2_opens_beside_its_own_frozen_weights_only(device, path, change):
+    if hs.rank() == 0:
+        shutil.copy(FORMAT_2 / "checkpoint.pt", path)
+    model, last = adapted_model(device, 0), hs.size() - 1
+    if change is None:
+        hs.load_checkpoint(path, model)
+        torch.testing.assert_close(model.state_dict(), adapted_model(device, 1).state_dict())
+        return
+    if hs.rank() == last and change == "missing":
+        del model.base
+    elif hs.rank() == last:
+        model.base.data = model.base.flip(0) if change == "swapped" else model.base.double()
+    with pytest.raises(ValueError, match=rf"rank {last}: .*frozen weights differ: 'base' was"):
+        hs.load_checkpoint(path, model)
+    assert not model.adapter.any() and model.count == 0
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("value", [False, "lora"])
+def test_any_other_trainable_only_is_a_plain_value_in_a_file_of_format_1(device, path, value):
+    hs.save_checkpoint(path, adapted_model(device, 1), trainable_only=value)
+    assert hs.rank() or torch.load(path, weights_only=True)["version"] == 1
+    assert hs.load_checkpoint(path) == {"trainable_only": value}
+    with pytest.raises(hs.MismatchError, match="trainable_only is True on rank 1"):
+        hs.save_checkpoint(path, trainable_only=hs.rank() == 1 or value)
 
 
 @pytest.mark.ranks(2)

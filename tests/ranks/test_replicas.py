@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import horosign.torch as hvd
 from samples import assert_job_is_usable
+from training import Rig, push, weights
 
 pytestmark = pytest.mark.ranks(2, 3)
 
@@ -178,3 +179,20 @@ def test_optimizers_over_different_parameters_are_refused_everywhere(device):
     with pytest.raises(hvd.MismatchError, match=r"parameter 0 of group 0 is \[3\] on rank 1"):
         hvd.broadcast_optimizer_state(optimizer, 0)
     assert_job_is_usable(device)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("fault", ["does not fit", "cannot be sent"])
+def test_a_refused_broadcast_of_an_optimizer_leaves_state_and_carry_as_they_were(device, fault):
+    rig = Rig(weights(device), ("SignAdamW", None))
+    for step in range(3):
+        rig.step(push(step))
+    if hvd.rank() == 1:
+        rig.optimizer.register_load_state_dict_post_hook(lambda _: 1 / 0)
+    else:
+        lock = {"lock": threading.Lock()} if fault == "cannot be sent" else {}
+        rig.optimizer.register_state_dict_post_hook(lambda _, state: state | lock)
+    with pytest.raises(ValueError, match=rf"refused on rank \d: .*state {fault}"):
+        hvd.broadcast_optimizer_state(rig.optimizer, 0)
+    for step in range(3):
+        rig.step(push(step))

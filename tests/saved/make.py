@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import horosign as hs
-from training import SIGN_OPTIMIZERS, build, push, weights
+from training import SIGN_OPTIMIZERS, build, normal, push, weights
 
 STEPS = 3
 
@@ -20,8 +20,21 @@ def small_model(device):
     )
 
 
-def main(folder):
-    hs.init()
+def adapted_model(device, steps):
+    """Frozen weights, one of them tied and longer than a block of the checksum, and an adapter."""
+    model = torch.nn.Module()
+    model.base = model.tied = torch.nn.Parameter(normal((600, 500), 1), requires_grad=False)
+    model.half_base = torch.nn.Parameter(normal((9,), 2).bfloat16(), requires_grad=False)
+    model.adapter = torch.nn.Parameter(normal((5,), 3) * steps)
+    model.register_buffer("count", torch.tensor(steps))
+    return model.to(device)
+
+
+def format_2(folder):
+    hs.save_checkpoint(folder / "checkpoint.pt", adapted_model("cpu", 1), trainable_only=True)
+
+
+def format_1(folder):
     things = {}
     for name in SIGN_OPTIMIZERS:
         model = small_model("cpu")
@@ -38,4 +51,6 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    hs.init()
+    folder = Path(sys.argv[1])
+    {"format_1": format_1, "format_2": format_2}[folder.name](folder)
