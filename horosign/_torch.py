@@ -14,6 +14,7 @@ import torch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+implementation: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 # Where increment_version is sure to take a list, and to pass over inference tensors.
 _MARKS_MANY = torch.__version__ >= "2.7"
@@ -79,6 +80,24 @@ def step_if(
         return loss
 
     return torch.optim.Optimizer.profile_hook_step(step)(optimizer, closure)
+
+
+def hook_gradient(parameter: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> Any:
+    """Have `hook` called whenever backward has finished the gradient, and return its handle."""
+    # A frozen parameter takes no hook, but keeps one for when it is unfrozen.
+    was_trainable = parameter.requires_grad
+    parameter.requires_grad_(True)
+    handle = parameter.register_post_accumulate_grad_hook(hook)
+    # torch.utils.swap_tensors leaves the dict of hooks with the object, but not its connection.
+    parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
+    parameter.requires_grad_(was_trainable)
+    return handle
+
+
+def after_load(optimizer: torch.optim.Optimizer, call: Callable[[], None]) -> None:
+    """An optimizer that has not run torch's constructor, as a Lookahead, has no hooks."""
+    if "_optimizer_load_state_dict_post_hooks" in vars(optimizer):
+        optimizer.register_load_state_dict_post_hook(lambda _: call())
 
 
 def note_step(optimizer: torch.optim.Optimizer) -> None:

@@ -1,8 +1,12 @@
-.PHONY: stress recovery
+.PHONY: stress stress-loops recovery
 
 # Needs about 12 GB of memory. ARGS=--short is the form that `make test` runs.
 stress: build
 	horosignrun -np 3 python benchmarks/stress.py $(ARGS)
+
+stress: stress-loops
+stress-loops: build tools
+	LOOPS=500 SEED=$(SEED) pytest -q tests/ranks/test_random_loops.py -k np2
 
 recovery: build
 	python benchmarks/recovery.py $(ARGS)

@@ -70,7 +70,7 @@ def test_a_rank_without_a_report_is_found():
     "record",
     [
         StepReport(used=1 << 100_000, sparse=[[3, 1]], digests={"model": "ab"}, edited=True),
-        RoundReport(dense=5, sparse=[], early=[0, 2], again=True),
+        RoundReport(dense=5, sparse=[], early=[0, 2], spoilt=1),
     ],
     ids=["step", "round"],
 )

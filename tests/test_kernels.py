@@ -158,7 +158,9 @@ def test_cast_packs_the_rules_signs_and_changes_nothing_else(server, rng, dtype,
     for tensor in bucket.tensors[::9]:
         tensor.gradient = None
     for two_bit in (False, True):
-        expected = bucket.planes([t.ballot(two_bit) for t in bucket.tensors], two_bit)
+        # A zero takes its side in the first plane, which is no vote where the second marks it.
+        sides, signs = ([t.ballot(two) for t in bucket.tensors] for two in (False, True))
+        expected = bucket.planes(sides, False)[0], bucket.planes(signs, two_bit)[1]
         for offsets in OFFSETS[:: 1 + two_bit]:
             ballot, flags, memories = bucket.cast(server, two_bit, offsets)
             np.testing.assert_equal(ballot, expected)

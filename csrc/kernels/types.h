@@ -62,7 +62,7 @@ struct Slot {
   void* state[3];
   int64_t numel;
   int64_t first_word;  // Where its bits start in the planes. Ascending over a table; gaps allowed.
-  int64_t zero_negative;  // In a one-bit ballot: 1 if this tensor's zeros vote -1, 0 if +1.
+  int64_t zero_negative;  // 1 if zeros vote -1 in the first plane. 0 where they abstain or vote +1.
   double beta1, beta2, eps, bias1, bias2;
   double lr, decay;  // w = w*decay - lr*verdict
 };

@@ -21,6 +21,7 @@ from horosign import _kernels, _torch
 _ROW_WORDS = 1 << 12
 _BLOCK_ELEMENTS = 1 << 18  # Enough to hide the cost of a call, with 2 MB of products for fp32.
 # Of at most 32 bits, so that even a change in a word's top bit moves 33 bits of the sum.
+_COLUMNS = 1021  # A prime, which divides no usual stride.
 _WORDS = {1: torch.int8, 2: torch.int16}
 
 
@@ -72,9 +73,13 @@ def _blocks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
             yield from _blocks(row)
 
 
+def _words(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(_WORDS.get(tensor.dtype.itemsize, torch.int32))
+
+
 def _row_sums(block: torch.Tensor) -> Iterator[torch.Tensor]:
-    flat = block.resolve_conj().resolve_neg().contiguous().as_strided((block.numel(),), (1,))
-    words = flat.view(_WORDS.get(block.dtype.itemsize, torch.int32)).long()
+    words = _words(block).long()
     whole, rest = divmod(len(words), _ROW_WORDS)
     if whole:
         yield words[: len(words) - rest].view(whole, -1).mul_(keys(words.device)).sum(1)
@@ -90,3 +95,19 @@ def checksums(tensors: Iterable[torch.Tensor]) -> list[str]:
         readouts.append(_kernels.Readout(*(sums for block in blocks for sums in _row_sums(block))))
     _kernels.read(readouts)
     return [hashlib.blake2b(repr(r.values).encode(), digest_size=8).hexdigest() for r in readouts]
+
+
+def quick_checksum(tensors: Iterable[torch.Tensor | None]) -> str:
+    """One for all, at the speed of memory. It misses only changes that cancel within a column."""
+    totals: dict[torch.device, torch.Tensor] = {}
+    for number, tensor in enumerate(tensors):
+        for words in map(_words, () if tensor is None else _dense_parts(tensor)):
+            if (total := totals.get(words.device)) is None:
+                total = totals[words.device] = words.new_zeros(_COLUMNS, dtype=torch.int32)
+            rows, rest = divmod(len(words), _COLUMNS)
+            total[:rest].add_(words[rows * _COLUMNS :], alpha=2 * number + 1)
+            if rows:
+                columns = words[: rows * _COLUMNS].view(rows, -1).sum(0, dtype=words.dtype)
+                total.add_(columns, alpha=2 * number + 1)
+    _kernels.read([readout := _kernels.Readout(*totals.values())])
+    return hashlib.blake2b(np.array(readout.values, np.int32).tobytes(), digest_size=6).hexdigest()

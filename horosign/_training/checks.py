@@ -1,7 +1,10 @@
 """Noticing ranks that differ. Digests ride on a step's report; details follow only on a fault."""
 
+import math
+import numbers
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 
 from horosign import _log
@@ -26,14 +29,20 @@ REMEDIES = {
 }
 
 
+def is_audited(step: int) -> bool:
+    """Edits through `.data` leave no trace, so in a few steps gradients are looked at again."""
+    return step <= 3 or step % 100 == 0
+
+
 def _plain(value: object) -> object:
-    if isinstance(value, torch.Tensor):
-        return value.tolist()
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        # Whatever is larger is data rather than an option, and would slow every step.
+        return _plain(value.tolist() if math.prod(value.shape) <= 64 else list(value.shape))
     if isinstance(value, tuple | list):
         return list(map(_plain, value))
     if value is None or isinstance(value, str | bool):
         return value
-    return float(value) if hasattr(value, "__float__") else type(value).__name__
+    return float(value) if isinstance(value, numbers.Real) else type(value).__name__
 
 
 def describe_options(groups: Groups) -> Description:

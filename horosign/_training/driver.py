@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from horosign import _torch
@@ -23,13 +22,9 @@ class Driver:
         self.hooks = GradientHooks(schedule)
         replica, self.optimizer = self.replica, self.replica.optimizer
         self._alone = Alone(replica.parameters, replica.skips, replica.options.abstain)
-        self.refresh()
+        self.hooks.follow()
         loaded = weakref.WeakMethod(self._loaded)
-        self.optimizer.register_load_state_dict_post_hook(lambda _: (call := loaded()) and call())
-
-    def refresh(self) -> None:
-        self.replica.refresh()
-        self.hooks.follow(self.replica.entries)
+        _torch.after_load(self.optimizer, lambda: (call := loaded()) and call())
 
     def restart(self) -> None:
         """Start the count of passes again."""
@@ -40,6 +35,11 @@ class Driver:
         self.restart()
         self.reducer.loaded()
 
+    def gradients_cleared(self) -> None:
+        self.restart()
+        self.hooks.follow()
+        self.replica.ledger.forget()
+
     def synchronize(self) -> None:
         try:
             if self.replica.is_member:
@@ -47,9 +47,13 @@ class Driver:
         finally:
             self.hooks.restart()
 
-    def step(self, closure: Callable[[], Any] | None, scaling: Scaling | None) -> Any:
+    def step(self, args: list[Any], kwargs: dict[str, Any], scaling: Scaling | None) -> Any:
+        """The arguments are for the wrapped optimizer's own `step`."""
         optimizer, schedule, is_member = self.optimizer, self.schedule, self.replica.is_member
         schedule.check_step(scaling)
+        holder: Any
+        holder, key = (args, 0) if args and callable(args[0]) else (kwargs, "closure")
+        closure = args[0] if holder is args else kwargs.get("closure")
 
         def may_update() -> bool:
             if is_member:
@@ -72,18 +76,18 @@ class Driver:
                 alone = functools.partial(self._alone.step, optimizer)
                 optimizer._stand_in = may_update if is_inside else alone
                 if is_inside:
-                    return optimizer.step() if closure is None else optimizer.step(closure)
+                    return optimizer.step(*args, **kwargs)
             elif is_inside:
                 return _torch.step_if(optimizer, closure, may_update)
             if closure is not None:
-                return optimizer.step(closure_and_exchange)
-            return optimizer.step() if may_update() else None
+                holder[key] = closure_and_exchange
+            return optimizer.step(*args, **kwargs) if closure is not None or may_update() else None
         except _Skipped as skipped:
             return skipped.args[0]
         finally:
             vars(optimizer).pop("_stand_in", None)
             _torch.note_step(optimizer)
             self.restart()
-            self.hooks.follow(self.replica.entries)
+            self.hooks.follow()
             if session.active is not None:
                 session.active.totals["steps"] += 1

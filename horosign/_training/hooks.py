@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
-from horosign import _torch
+from horosign import _log, _torch
 from horosign._job import session
 from horosign._training.barrier import Barrier
 from horosign._training.schedules.base import Schedule
@@ -32,9 +33,13 @@ def _end_pass() -> None:
         barrier.after_pass(numbers)
 
 
-def _remove(handles: dict[torch.Tensor, Any]) -> None:
-    for handle in handles.values():
-        handle.remove()
+def _remove(handles: list[Any]) -> None:
+    while handles:
+        handles.pop().remove()
+
+
+class _Compiled:
+    was_seen = was_told = False
 
 
 class GradientHooks:
@@ -48,37 +53,54 @@ class GradientHooks:
         self._followed: Sequence[Entry] = ()
         # By a parameter's id: the place of its bucket, and the ids that the pass still owes that.
         self._awaited: dict[int, tuple[int, set[int]]] = {}
-        self._handles: dict[torch.Tensor, Any] = {}
+        self._handles: list[Any] = []
+        self._held: list[int] = []
+        self._compiled = _Compiled()
+        self._owns = schedule.replica.ledger.owns
         weakref.finalize(self, _remove, self._handles)
 
     def order(self) -> tuple[int | None, int]:
         replica = self.schedule.replica
         return replica.options.process_set.process_set_id, replica.number
 
-    def follow(self, entries: Sequence[Entry]) -> None:
-        """Put a hook on each parameter that has none yet."""
-        if entries is self._followed:
+    def follow(self) -> None:
+        """Catch up with parameters that were added, removed or swapped, and take charge of them."""
+        replica, hooks = self.schedule.replica, weakref.ref(self)
+        replica.ledger.claim()
+        held = [
+            _torch.implementation(p) for g in replica.groups for p in g["params"] if not is_lazy(p)
+        ]
+        if held == self._held and replica.entries is self._followed:
             return
-        self._followed, hooks = entries, weakref.ref(self)
+        replica.refresh()
+        self._held, self._followed, compiled = held, replica.entries, self._compiled
 
         def hook(parameter: torch.Tensor) -> None:
-            if (alive := hooks()) is not None:
+            if torch.compiler.is_compiling():  # No code of ours can run when such a backward ends.
+                compiled.was_seen = True
+            elif (alive := hooks()) is not None:
                 alive._on_gradient(parameter)
 
-        for parameter in (entry.parameter for entry in entries):
-            if parameter not in self._handles and parameter.is_floating_point():
-                # A frozen parameter takes no hook, but keeps one for when it is unfrozen.
-                was_trainable = parameter.requires_grad
-                parameter.requires_grad_(True)
-                self._handles[parameter] = parameter.register_post_accumulate_grad_hook(hook)
-                parameter.requires_grad_(was_trainable)
+        _remove(self._handles)
+        for parameter in (entry.parameter for entry in replica.entries):
+            is_float = parameter.is_floating_point() or parameter.is_complex()
+            if is_float and parameter.is_leaf and not parameter.is_inference():
+                self._handles.append(_torch.hook_gradient(parameter, hook))
 
     def restart(self) -> None:
         """Start the count of passes again."""
         self.passes = 0
         _reached.discard(self)  # It is still there if a backward has raised.
+        if self._compiled.was_seen and not self._compiled.was_told:
+            self._compiled.was_told = True
+            _log.say(
+                "under compiled autograd gradients travel in step(), not during backward; to clip "
+                "their mean, call optimizer.synchronize() first"
+            )
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
+        if not self._owns(parameter):
+            return
         if (backward_id := _torch.backward_id()) != self._backward_id:
             self._backward_id = backward_id
             self._enter_backward()

@@ -12,8 +12,11 @@ from horosign._job.reports import digest
 from horosign._job.session import Members, Session
 from horosign._training import checks
 from horosign._training.barrier import Barrier
+from horosign._training.ledger import Ledger
 from horosign._training.reducers.plan import Grouping, Plan
 from horosign._training.report import Digests
+from horosign._training.same_data import SameData, describe_gradients
+from horosign.optim._base import SignOptimizerBase
 from horosign.optim._nonfinite import Policy, Skips
 from horosign.optim._parameters import Entry, Groups, Parameters
 
@@ -40,10 +43,12 @@ class Replica:
         self, optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str], options: Options
     ) -> None:
         self.optimizer, self.options = optimizer, options
+        takes_signs = options.op == MajorityVote or isinstance(optimizer, SignOptimizerBase)
         self.skips = Skips(options.on_nonfinite)
-        self.parameters = Parameters(names)
+        self.parameters = Parameters(names, takes_signs=takes_signs)
         self.parameters.refresh(self.groups)
         self.checks = checks.Checks(is_lenient=options.op != MajorityVote)
+        self.ledger, self._same_data = Ledger(options.process_set), SameData()
         self.barrier = Barrier.of(options.process_set)
         self.number = next(self.barrier.numbers)
         self.epoch: object = None  # The session's, when its schedule last attached.
@@ -76,26 +81,34 @@ class Replica:
         if (entries := self.entries) is self._described:
             return
         self._described, votes = entries, self.options.op == MajorityVote
+        self.ledger.follow(entries)
         description = {**self.description, "the number of parameters": len(entries)}
         description |= {f"parameter '{e.name}'": e.describe(with_layout=votes) for e in entries}
         buckets = Plan(self.options.grouping, (1 << len(entries)) - 1).buckets(entries)
         layout = [[(entry.index, entry.group) for entry in bucket] for bucket in buckets]
         self.checks.describe("model", description | {"the buckets' layout": digest(layout)})
 
-    def digests(self, weights: Iterable[tuple[Entry, torch.Tensor]] | None) -> Digests:
+    def digests(self, weights: Iterable[tuple[Entry, torch.Tensor]] | None) -> dict[str, str]:
         """Of the model, its options as they are now, and any `weights` that are to be compared."""
         self.checks.describe("options", checks.describe_options(self.groups))
         sums = checks.describe_weights(weights) if weights and self.members.size > 1 else None
         self.checks.describe("weights", sums)
-        return self.checks.digests
+        return dict(self.checks.digests)
 
-    def step_digests(self) -> Digests:
+    def step_digests(self) -> dict[str, str]:
         self.refresh()
         return self.digests(self.weights() if self.steps % checks.CHECKSUM_EVERY == 0 else None)
+
+    def data_digest(self) -> dict[str, str]:
+        """Now and then, of the gradients. They must be this rank's own."""
+        is_due = self.members.size > 1 and self._same_data.is_due(self.steps)
+        return {"data": describe_gradients(self.entries)} if is_due else {}
 
     def weights(self) -> list[tuple[Entry, torch.Tensor]]:
         return [(entry, entry.parameter) for entry in self.entries]
 
     def review(self, digests: Iterable[Digests]) -> None:
         """Raise or warn if the members' digests differ. All of them call it."""
-        self.checks.review(self.session, self.members, list(digests))
+        digests = list(digests)
+        self.checks.review(self.session, self.members, digests)
+        self._same_data.review({own.get("data") for own in digests}, self.members)

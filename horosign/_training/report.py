@@ -25,7 +25,8 @@ class StepReport(NamedTuple):
     nonfinite: str = ""  # The first parameter in which the cast met a NaN or an infinity.
     zeroed: str = ""  # The same of an earlier cast, which is why this one is of zeros.
     overflow: bool = False  # By a GradScaler.
-    unreduced: bool = False  # When averaging: the gradients still need a round.
+    unreduced: bool = False  # When averaging: some gradients are this rank's own.
+    results: str = ""  # The digest of the other gradients, if any has been touched.
     edited: bool = False  # Weights were edited while they held a local step.
 
 
@@ -33,12 +34,13 @@ class RoundReport(NamedTuple):
     """Before a round of averaging."""
 
     digests: Digests = _NONE
+    wanted: int = 0  # The parameters whose gradient is this rank's own.
     dense: int = 0
     sparse: Sparse = ()
     early: Sequence[int] = ()  # The buckets that have left already.
     stale: bool = False
     outdated: bool = False
-    again: bool = False  # It would reduce a result once more, and the op is not an average.
+    spoilt: int = 0  # Those whose gradient holds a result, which only an average may reduce again.
 
 
 class AsyncReport(NamedTuple):

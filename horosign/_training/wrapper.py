@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import math
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -72,21 +73,30 @@ class Wrapper(torch.optim.Optimizer):
     step: Any = _OwnStep()
 
     @_torch.never_compiled
-    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def _step(self, *args: Any, **kwargs: Any) -> Any:
         """Agree with the other ranks on one step, and take it. Every member calls it."""
         with _torch.Scaling.of(self) as scaling:
-            return self._driver.step(closure, scaling)
+            return self._driver.step(list(args), kwargs, scaling)
 
     _step.hooked = True  # type: ignore[attr-defined]  # The wrapped step runs torch's step hooks.
+    # Not the wrapped step's own: a GradScaler would take a `grad_scaler` there for ours.
+    _step.__signature__ = inspect.signature(  # type: ignore[attr-defined]
+        lambda self, closure=None, *args, **kwargs: None
+    )
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._driver.restart()
-        self._driver.schedule.gradients_cleared()
-        self._driver.optimizer.zero_grad(set_to_none)
+    def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
+        self._driver.gradients_cleared()
+        return self._driver.optimizer.zero_grad(*args, **kwargs)
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._driver.optimizer.add_param_group(param_group)
-        self._driver.refresh()
+    def add_param_group(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = self._driver.optimizer
+        groups, added = len(optimizer.param_groups), optimizer.add_param_group(*args, **kwargs)
+        try:
+            self._driver.hooks.follow()
+        except ValueError:
+            del optimizer.param_groups[groups:]
+            raise
+        return added
 
     def synchronize(self) -> None:
         """When averaging: wait for all members, and reduce whatever has not been reduced."""
@@ -140,7 +150,7 @@ class Wrapper(torch.optim.Optimizer):
 
     @property
     def _parameter_names(self) -> dict[torch.Tensor, str]:
-        self._driver.refresh()
+        self._driver.replica.refresh()
         return {entry.parameter: entry.name for entry in self._driver.replica.entries}
 
     def agreement(self) -> list[float]:
@@ -159,9 +169,16 @@ class Wrapper(torch.optim.Optimizer):
         return object.__new__, (type(optimizer),), optimizer.__getstate__()
 
 
+def _calling(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: method(*args, **kwargs)
+
+
 @functools.cache
 def _wrapper_class(wrapped: type[torch.optim.Optimizer]) -> type[Wrapper]:
-    return type(wrapped.__name__, (Wrapper, wrapped), {"__slots__": ("_driver", "_replaced_step")})
+    members: dict[str, Any] = {"__slots__": ("_driver", "_replaced_step")}
+    for name in ("zero_grad", "add_param_group"):  # Frameworks look at what these take.
+        members[name] = functools.wraps(getattr(wrapped, name))(_calling(getattr(Wrapper, name)))
+    return type(wrapped.__name__, (Wrapper, wrapped), members)
 
 
 def _names(

@@ -73,7 +73,12 @@ def writing(entries: Sequence[Entry]) -> Iterator[list[int]]:
 
 
 class Bucket:
-    def __init__(self, entries: Sequence[Entry], rule: UpdateRule, abstain: bool) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], rule: UpdateRule, abstain: bool, marks_zeros: bool = False
+    ) -> None:
+        """If it `marks_zeros`, `marked` tells which of a one-bit ballot's votes are of zeros."""
+        for entry in entries:
+            entry.require(takes_signs=True)
         self.entries = entries
         self.mask = sum(1 << entry.index for entry in entries)
         self.dtype, self.device = entries[0].dtype, entries[0].device
@@ -82,15 +87,22 @@ class Bucket:
         self._parameters = [entry.parameter for entry in entries]
         self._state_dtype = torch.promote_types(self.dtype, torch.float32)
         self._has_master = rule._moves_weights and self._state_dtype != self.dtype
+        # Gradients of another dtype than their weights are read in that of the state.
+        is_mixed = any(entry.grad_dtype != self.dtype for entry in entries)
+        self._grad_dtype = self._state_dtype if is_mixed else self.dtype
+        self._abstain = abstain
         self._kernels = _kernels.kernels(self.device)
         self._group_numbers = np.array([entry.group for entry in entries])
 
+        self._last_group = max(entry.group for entry in entries)
         self._filled: dict[Sequence[str], object] = {}
         self._starts = np.cumsum([0] + [_kernels.words_for(entry.numel) for entry in entries])
         self._slots = self.table(_kernels.SLOT)
         self.words = int(self._starts[-1])
         self.numel = int(self._slots["numel"].sum())
-        self.ballot = torch.zeros(1 + abstain, self.words, dtype=torch.int64, device=self.device)
+        planes = 1 + (abstain or marks_zeros)
+        self.marked = torch.zeros(planes, self.words, dtype=torch.int64, device=self.device)
+        self.ballot = self.marked[: 1 + abstain]
         self.flags = torch.zeros(len(entries), dtype=torch.int32, device=self.device)
 
         # What the last cast read. It is held for the commit, which reads it again.
@@ -107,8 +119,8 @@ class Bucket:
     def words_of(self, place: int) -> slice:
         return slice(int(self._starts[place]), int(self._starts[place + 1]))
 
-    def fits(self) -> bool:
-        return all(map(Entry.still_fits, self.entries))
+    def fits(self, groups: Groups) -> bool:
+        return self._last_group < len(groups) and all(map(Entry.still_fits, self.entries))
 
     def fingerprint(
         self, groups: Groups, gradients: Gradients
@@ -168,9 +180,11 @@ class Bucket:
     ) -> None:
         """Pack this rank's ballot. No gradient or state changes, so it may be thrown away."""
         rule, slots = self._rule, self._slots
-        ballot = self.ballot if ballot is None else ballot
+        ballot = self.marked if ballot is None else ballot
         self._gradients = [
-            None if gradient is None else entry.conformed(gradient, self.dtype, "the gradient")
+            None
+            if gradient is None
+            else entry.conformed(gradient, self._grad_dtype, "the gradient")
             for entry, gradient in zip(self.entries, gradients, strict=True)
         ]
         self._states = list(map(self._state_of, self.entries))
@@ -182,14 +196,14 @@ class Bucket:
             for beta, bias in (("beta1", "bias1"), ("beta2", "bias2")):
                 pairs = zip(slots[beta].tolist(), steps, strict=True)
                 slots[bias] = [1 - value ** (step + 1) for value, step in pairs]
-        else:
+        elif not self._abstain:
             sides = {step: zero_votes_negative(position, voters, step) for step in set(steps)}
             slots["zero_negative"] = list(map(sides.get, steps))
         for number, name in enumerate(() if rule._in_python else rule.state_names):
             slots[f"state{number}"] = [state[name].data_ptr() for state in self._states]
         self.flags.zero_()
         # For a rule in Python this only looks for NaNs in the gradients, which the rule may hide.
-        self._pack(self.dtype, rule._kernel, ballot)
+        self._pack(self._grad_dtype, rule._kernel, ballot)
         if rule._in_python:
             directions = [
                 entry.conformed(direction, self._state_dtype, "the direction")
@@ -218,6 +232,15 @@ class Bucket:
         chosen = set(entries)
         return [place for place, entry in enumerate(self.entries) if entry in chosen]
 
+    def sample(self, place: int, most: int, turn: int) -> torch.Tensor:
+        """A copy of up to `most` evenly spread elements of a gradient that the last cast read."""
+        entry, gradient = self.entries[place], self._gradients[place]
+        size, stride = min(most, entry.numel), max(entry.numel // most, 1)
+        if gradient is None:
+            return torch.zeros(size, device=self.device)
+        first = int(gradient.storage_offset()) + turn % stride
+        return gradient.detach().as_strided([size], [stride], first).clone()
+
     def _used(self, used: int) -> Sequence[Entry]:
         return self.entries if used & self.mask == self.mask else select(self.entries, used)
 
@@ -231,24 +254,27 @@ class Bucket:
         if self._has_master:
             slots["master"] = [m.data_ptr() for m in map(Entry.master_in, entries, states)]
         with writing(entries) as slots["weight"]:
-            self._update_in_python(groups, entries, states)
-            self._kernels.commit(
-                _kernels.table(slots, self.dtype, self._rule._kernel),
-                _kernels.planes(verdict),
-                _kernels.stream(self.device),
-            )
+            if self._grad_dtype is self.dtype:
+                self._update_in_python(groups, entries, states)
+                table = _kernels.table(slots, self.dtype, self._rule._kernel)
+            else:  # A pass has one dtype, so the state takes one of its own.
+                self._store_state(groups, entries)
+                table = _kernels.table(slots, self.dtype)
+            self._kernels.commit(table, _kernels.planes(verdict), _kernels.stream(self.device))
         self._count_step(states)
 
     def commit_state(self, groups: Groups, used: int) -> None:
         """The half of `commit` that needs no verdict."""
-        entries = self._used(used)
+        self._count_step(self._store_state(groups, self._used(used)))
+
+    def _store_state(self, groups: Groups, entries: Sequence[Entry]) -> list[State]:
         places = self.places(entries)
         states, slots = [self._states[place] for place in places], self._slots[places]
         slots["weight"] = 0
         self._update_in_python(groups, entries, states)
-        table = _kernels.table(slots, self.dtype, self._rule._kernel)
+        table = _kernels.table(slots, self._grad_dtype, self._rule._kernel)
         self._kernels.commit(table, (0, 0), _kernels.stream(self.device))
-        self._count_step(states)
+        return states
 
     def _update_in_python(
         self, groups: Groups, entries: Sequence[Entry], states: Sequence[State]
@@ -264,7 +290,7 @@ class Bucket:
         entries = self._used(used)
         places = self.places(entries)
         gradients = [
-            self.entries[place].empty(self.dtype)
+            self.entries[place].empty(self._grad_dtype)
             if (gradient := self._gradients[place]) is None
             else gradient
             for place in places
@@ -272,13 +298,16 @@ class Bucket:
         slots = self._slots[places]
         slots["weight"] = [gradient.data_ptr() for gradient in gradients]
         self._kernels.unpack(
-            _kernels.table(slots, self.dtype),
+            _kernels.table(slots, self._grad_dtype),
             _kernels.planes(verdict),
             _kernels.stream(self.device),
         )
         _torch.mark_changed(gradients)
         self._count_step([self._states[place] for place in places])
-        return list(zip(entries, gradients, strict=True))
+        return [
+            (e, g if g.dtype is e.grad_dtype else g.to(e.grad_dtype))
+            for e, g in zip(entries, gradients, strict=True)
+        ]
 
     def _count_step(self, states: Sequence[State]) -> None:
         for state in states:

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from horosign import _kernels, _torch
 
 Groups = Sequence[dict[str, Any]]
 Gradients = Sequence[torch.Tensor | None]  # None counts as zeros.
+_HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")
+
+
+def _form(
+    parameter: torch.Tensor,
+) -> tuple[torch.dtype, torch.Size, tuple[int, ...], torch.device, torch.dtype | None]:
+    dtype = parameter.dtype
+    stride = parameter.stride() if parameter.layout is torch.strided else ()
+    declared = parameter.grad_dtype if _HAS_GRAD_DTYPE and parameter.is_leaf else dtype
+    return dtype, parameter.shape, stride, parameter.device, declared
 
 
 class Entry:
@@ -22,30 +34,38 @@ class Entry:
                 f"parameter '{name}' is sharded (FSDP or DTensor); horosign needs the whole model "
                 "on every rank"
             )
-        if parameter.requires_grad and parameter.dtype not in _kernels.VOTING_DTYPES:
-            raise ValueError(
-                f"parameter '{name}' is {parameter.dtype}; use a float of 16, 32 or 64 bits"
-            )
         self.parameter, self.index, self.group, self.name = parameter, index, group, name
-        self.dtype, self.device, self.shape = parameter.dtype, parameter.device, parameter.shape
+        self._form = _form(parameter)
+        self.dtype, self.shape, self.stride, self.device, declared = self._form
+        # With none declared any dtype may come, and 16 bits could round it.
+        self.grad_dtype = declared or torch.promote_types(self.dtype, torch.float32)
         self.numel = parameter.numel()
-        self.stride = parameter.stride()
-        self.order = sorted(range(len(self.shape)), key=lambda dim: -self.stride[dim])
-        self.is_dense = parameter.detach().permute(self.order).is_contiguous()
+        self.order = sorted(range(len(self.stride)), key=lambda dim: -self.stride[dim])
+
+    @functools.cached_property
+    def is_dense(self) -> bool:
+        return self.parameter.detach().permute(self.order).is_contiguous()
 
     def still_fits(self) -> bool:
-        now = self.parameter
-        return (
-            now.dtype is self.dtype
-            and now.shape == self.shape
-            and now.stride() == self.stride
-            and now.device == self.device
-        )
+        return _form(self.parameter) == self._form
+
+    def require(self, takes_signs: bool) -> None:
+        """Refuse a parameter whose gradient cannot be reduced. A frozen one may be anything."""
+        layout, is_real = self.parameter.layout, self.dtype in _kernels.VOTING_DTYPES
+        if not is_real and (takes_signs or not self.dtype.is_complex):
+            raise ValueError(
+                f"parameter '{self.name}' is {self.dtype}; use a float of 16, 32 or 64 bits"
+                + ", or average its gradients with one of torch's optimizers"
+                * self.dtype.is_complex
+            )
+        if layout is not torch.strided and (takes_signs or layout is not torch.sparse_coo):
+            raise ValueError(f"parameter '{self.name}' is {layout}; make it dense, or freeze it")
 
     def describe(self, with_layout: bool) -> str:
         order = [dim for dim in self.order if self.shape[dim] > 1]
         layout = f" in memory order {order}" if with_layout and order != sorted(order) else ""
-        return f"{self.dtype} {list(self.shape)} on {self.device.type}{layout}"
+        gradient = f" with {self.grad_dtype} gradients" * (self.grad_dtype != self.dtype)
+        return f"{self.dtype} {list(self.shape)} on {self.device.type}{layout}{gradient}"
 
     def conformed(self, tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.Tensor:
         """`tensor` if a kernel can walk it beside the parameter, or else a copy that it can."""
@@ -79,7 +99,11 @@ class Entry:
 
 
 class Parameters:
-    def __init__(self, names: Mapping[torch.Tensor, str] | None = None) -> None:
+    def __init__(
+        self, names: Mapping[torch.Tensor, str] | None = None, *, takes_signs: bool = True
+    ) -> None:
+        self._takes_signs = takes_signs
+        self._lazy: list[torch.Tensor] = []  # They are left out until a forward gives them a shape.
         self.entries: list[Entry] = []
         self._names = names or {}
         self._groups: list[list[int]] = []
@@ -87,19 +111,25 @@ class Parameters:
     def refresh(self, groups: Groups) -> bool:
         """Catch up with added, moved or converted parameters, and say whether there were any."""
         ids = [list(map(id, group["params"])) for group in groups]
-        if ids == self._groups and all(map(Entry.still_fits, self.entries)):
+        is_same = ids == self._groups and all(map(is_lazy, self._lazy))
+        if is_same and all(map(Entry.still_fits, self.entries)):
             return False
         entries: dict[torch.Tensor, Entry] = {}
+        lazy: list[torch.Tensor] = []
         for number, group in enumerate(groups):
             torchs_names = dict(zip(group["params"], group.get("param_names", ()), strict=False))
             for parameter in group["params"]:
-                if parameter not in entries:
+                if is_lazy(parameter):
+                    lazy.append(parameter)
+                elif parameter not in entries:
                     index = len(entries)
                     name = self._names.get(parameter) or torchs_names.get(parameter)
                     entries[parameter] = Entry(
                         parameter, index, number, name or f"parameter.{index}"
                     )
-        self.entries, self._groups = list(entries.values()), ids
+        for entry in (entry for entry in entries.values() if entry.parameter.requires_grad):
+            entry.require(self._takes_signs)
+        self.entries, self._groups, self._lazy = list(entries.values()), ids, lazy
         return True
 
     def with_gradients(self) -> int:

@@ -440,10 +440,10 @@ def test_names_come_from_any_iterable_or_by_position(device):
 
 
 @pytest.mark.ranks(1)
-def test_sharded_and_complex_parameters_are_refused(device):
+def test_sharded_parameters_and_votes_on_complex_ones_are_refused(device):
     model = weights(device)
     model[1]._fsdp_flattened = True
     with pytest.raises(ValueError, match="'1' is sharded"):
         wrap(model, named_parameters=model.named_parameters())
     with pytest.raises(ValueError, match="complex64"):
-        wrap(weights(device, dtype=torch.complex64))
+        wrap(weights(device, dtype=torch.complex64), op=hs.MajorityVote)

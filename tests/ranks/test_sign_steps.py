@@ -320,7 +320,8 @@ def test_agreement_is_each_ranks_share_of_bits_with_the_verdict(device, abstain)
         for gradients in rig.step(push(step)):
             verdict = reference.vote(gradients, abstain, step)
             for rank, gradient in enumerate(gradients):
-                zero = 0 if abstain else reference.zero_vote(rank, hs.size(), step)
+                # Zeros do not count. Of two ranks, both agree with any verdict that is no tie.
+                zero = 0 if abstain or hs.size() > 2 else reference.zero_vote(rank, 2, step)
                 products = reference.ballot(gradient, zero) * verdict
                 agreed[rank] += np.sum(products > 0)
                 counted[rank] += np.sum(products != 0)

@@ -73,7 +73,7 @@ bool cast_tensor(const Slot& slot, Bits ballot) {
   using Patterns = typename L::template Of<Pattern>;
   using V = typename F::Value;
   const Inputs<F, kRule> inputs(slot);
-  const bool zeros_vote_negative = slot.zero_negative && !ballot.nonzero;
+  const bool zeros_vote_negative = slot.zero_negative;
   Patterns nonfinite{};
 
   each_word(slot.numel, [&](int64_t word, auto in_word) HOROSIGN_INLINE_LAMBDA {

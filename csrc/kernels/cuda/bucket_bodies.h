@@ -143,7 +143,7 @@ struct Cast {
   }
 
   HOROSIGN_INLINE void write(const Row& row, int64_t i, Votes votes, int present) const {
-    const bool zeros_vote_negative = row.zero_negative && !ballot.nonzero;
+    const bool zeros_vote_negative = row.zero_negative;
     seal<kRule>(votes.negative, votes.nonzero, (1u << present) - 1, zeros_vote_negative);
     row.byte_of(ballot.negative, i) = static_cast<uint8_t>(votes.negative);
     if (ballot.nonzero) row.byte_of(ballot.nonzero, i) = static_cast<uint8_t>(votes.nonzero);

@@ -11,13 +11,15 @@ from horosign import _kernels, _log
 from horosign._collectives import requests
 from horosign._job.process_sets import resolve
 from horosign._job.session import CPU, Own, Pending
+from horosign._training.reducers.suspects import Samples
 from horosign._training.replica import Replica
 from horosign.optim._bucket import Bucket
 
 WINDOW_STEPS = 50
 # In `make bad-voters` an honest rank's share stays within 4 points of the median. A carry's
-# rounding decides most bits, so with one they stay within 0.2, and a bad rank is only 5 behind.
-_FAR_BELOW, _FAR_BELOW_WITH_CARRY = 0.08, 0.03
+# rounding decides most bits, so with one they stay within 0.2, and a bad rank is only 5 behind,
+# or less where many gradients are zeros.
+_FAR_BELOW, _FAR_BELOW_WITH_CARRY = 0.08, 0.01
 
 
 def count(ballot: torch.Tensor, verdict: torch.Tensor, counts: torch.Tensor) -> None:
@@ -36,16 +38,25 @@ class Agreement:
         self._pending: Pending | None = None
         self._steps = 0
         self._named: set[int] = set()
+        self._samples = Samples(replica, WINDOW_STEPS)
+
+    def sample(self, buckets: Sequence[Bucket]) -> None:
+        """While they hold the gradients of their last cast."""
+        if buckets and self._replica.members.size > 2:
+            self._samples.take(buckets)
 
     def record(self, verdicts: Sequence[tuple[Bucket, torch.Tensor]]) -> None:
         """Count this step's bits, and share the counts in the background."""
         self._collect()
+        if self._steps and self._steps % WINDOW_STEPS == 0 and self._replica.members.size > 2:
+            self._name_outliers()
+        self._steps += 1
         devices = sorted({bucket.device for bucket, _ in verdicts}, key=str, reverse=True)
         counts = {device: torch.zeros(2, dtype=torch.int64, device=device) for device in devices}
         padding = 0
         for bucket, verdict in verdicts:
-            count(bucket.ballot, verdict, counts[bucket.device])
-            if bucket.ballot.shape[0] == 1:  # Spare bits read as unanimous votes for +1.
+            count(bucket.marked, verdict, counts[bucket.device])
+            if len(bucket.marked) == 1:  # Spare bits read as unanimous votes for +1.
                 padding += bucket.words * _kernels.WORD_BITS - bucket.numel
         total, *others = counts.values()
         for other in others:
@@ -64,9 +75,6 @@ class Agreement:
             return
         pending, self._pending = self._pending, None
         self._window.append(pending.wait(for_any_stream=False)[0].tensor.view(-1, 2))
-        self._steps += 1
-        if self._steps % WINDOW_STEPS == 0 and self._replica.members.size > 2:
-            self._name_outliers()
 
     def _totals(self) -> list[list[int]]:
         if not self._window:
@@ -78,16 +86,21 @@ class Agreement:
         return [1 - against / bits if bits else math.nan for bits, against in self._totals()]
 
     def _name_outliers(self) -> None:
-        shares, members = self.shares(), self._replica.members
-        usual = math.nan if any(map(math.isnan, shares)) else statistics.median(shares)
-        # Three standard deviations of a share, which matter only for a tiny model.
-        chance = 1.5 / max(1, min(bits for bits, _ in self._totals())) ** 0.5
-        for rank, share in zip(members.ranks, shares, strict=True):
-            if share < usual - self._far_below - chance and rank not in self._named:
-                self._named.add(rank)
-                _log.warn(
-                    f"rank {rank} agreed with the verdict in {share:.0%} of its bits over the last "
-                    f"{WINDOW_STEPS} steps, where most ranks agreed in {usual:.0%}; check its "
-                    "data, code and hardware",
-                    members,
-                )
+        """Every member calls it, and finds the same."""
+        members, totals = self._replica.members, self._totals()
+        shares = {n: 1 - against / bits for n, (bits, against) in enumerate(totals) if bits}
+        usual = statistics.median(shares.values() or [0])
+        # Beyond three standard deviations of a share, which matter only for a tiny model.
+        limits = {n: usual - self._far_below - 1.5 / totals[n][0] ** 0.5 for n in shares}
+        suspects = [place for place, share in shares.items() if share < limits[place]]
+        if self._named.issuperset(suspects):
+            return
+        for place in sorted(set(self._samples.unrelated(suspects)) - self._named):
+            self._named.add(place)
+            _log.warn(
+                f"rank {members.ranks[place]} agreed with the verdict in {shares[place]:.0%} of "
+                f"its bits over the last {WINDOW_STEPS} steps, where most ranks agreed in "
+                f"{usual:.0%}, and its gradients are unrelated to theirs or opposite; unless its "
+                "data is meant to be of another kind, look for a fault on that rank",
+                members,
+            )

@@ -7,7 +7,7 @@ import torch
 from horosign import _torch
 from horosign._collectives import requests, sparse
 from horosign._collectives.compression import Conversion
-from horosign._collectives.options import OP_NAMES, Average
+from horosign._collectives.options import OP_NAMES, Average, Sum
 from horosign._collectives.requests import Reduce
 from horosign._job.session import Own
 from horosign._training.reducers.base import Move, Reducer, Transfer
@@ -22,10 +22,13 @@ class Copies(Transfer):
         super().__init__(entries)
         self._options, self._label = options, label
         # Another compressor may look at a tensor's shape, so it gets each on its own.
-        self._converts = isinstance(options.compression, Conversion)
-        dtype = getattr(options.compression, "dtype", None) if self._converts else None
-        sizes, first = [entry.numel for entry in entries], entries[0]
-        self._flat = torch.empty(sum(sizes), dtype=dtype or first.dtype, device=first.device)
+        self._converts = isinstance(options.compression, Conversion) or entries[0].dtype.is_complex
+        narrow = getattr(options.compression, "dtype", None) if self._converts else None
+        sizes, dtype = [entry.numel for entry in entries], entries[0].grad_dtype
+        if dtype.is_complex and options.op not in (Average, Sum):
+            raise ValueError(f"parameter '{entries[0].name}' is complex; use op=Average or op=Sum")
+        dtype = dtype if dtype.is_complex else narrow or dtype
+        self._flat = torch.empty(sum(sizes), dtype=dtype, device=entries[0].device)
         pairs = zip(self._flat.split(sizes), entries, strict=True)
         self._views = [part.view(entry.shape) for part, entry in pairs]
         self._contexts: list[object] = []
@@ -59,7 +62,9 @@ class Copies(Transfer):
     @torch.no_grad()
     def send(self, quiet: bool = False) -> None:
         options, tensors = self._options, [self._flat]
-        if not self._converts:
+        if self._flat.is_complex():
+            tensors = [torch.view_as_real(self._flat)]
+        elif not self._converts:
             pairs = [options.compression.compress(view) for view in self._views]
             tensors, self._contexts = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         how = Reduce(options.op, 1 / options.predivide, options.predivide)
@@ -109,7 +114,9 @@ class Averaging(Reducer[Copies]):
     ) -> Callable[[], torch.Tensor]:
         """For a gradient that is dense on no rank, and so in no bucket."""
         if gradient is None:
-            gradient = entry.parameter.new_empty(entry.shape, layout=torch.sparse_coo)
+            gradient = entry.parameter.new_empty(
+                entry.shape, dtype=entry.grad_dtype, layout=torch.sparse_coo
+            )
             gradient.sparse_resize_and_clear_(entry.shape, dims, len(entry.shape) - dims)
         name = Own(f"the sparse gradient of '{entry.name}' in optimizer {self.replica.number}")
         options = self.replica.options
@@ -127,6 +134,7 @@ class Averaging(Reducer[Copies]):
 
     def receive(self, own: Move, agreed: int, zeroes_carry: bool) -> Move:
         means = [
-            {e: e.empty(e.dtype).copy_(mean) for e, mean in b.results(agreed)} for b in self.buckets
+            {e: e.empty(e.grad_dtype).copy_(mean) for e, mean in b.results(agreed)}
+            for b in self.buckets
         ]
         return Move(means, own.groups, agreed)

@@ -1,7 +1,9 @@
 """One bucket's ballot on its way to a verdict, with its share of the tally's carry."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from horosign._collectives import options, requests
@@ -10,9 +12,26 @@ from horosign._job.session import Own
 from horosign._training.reducers.voting import Signs
 from horosign._training.replica import Options
 from horosign.optim._bucket import Bucket
+from horosign.optim._parameters import Entry
 
-# By parameter index, the planes of the tally's carry as csrc/kernels/types.h lays them out.
-Carries = Mapping[int, torch.Tensor]
+
+class Carry(NamedTuple):
+    """A parameter's planes of the tally's carry, as csrc/kernels/types.h lays them out."""
+
+    planes: torch.Tensor
+    order: Sequence[int]  # Of the parameter's dimensions in memory, which its bits follow.
+
+    def ordered_as(self, entry: Entry) -> torch.Tensor:
+        if list(self.order) == entry.order or len(self.order) != len(entry.order):
+            return self.planes
+        bits = np.unpackbits(self.planes.contiguous().numpy().view(np.uint8), 1, bitorder="little")
+        for plane in bits[:, : entry.numel]:
+            old = plane.reshape([entry.shape[dim] for dim in self.order])
+            plane[:] = old.transpose([self.order.index(dim) for dim in entry.order]).flatten()
+        return torch.from_numpy(np.packbits(bits, 1, bitorder="little").view(np.int64))
+
+
+Carries = Mapping[torch.Tensor, Carry]  # By parameter.
 
 
 class Ballots(Signs):
@@ -43,9 +62,9 @@ class Ballots(Signs):
         whole = torch.tensor(zero, dtype=torch.int64, device="cpu").view(-1, 1)
         whole = whole.repeat(1, self.bucket.words)
         for place, entry in enumerate(self.entries):
-            part, known = whole[:, self.bucket.words_of(place)], carries.get(entry.index)
-            if known is not None and known.shape == part.shape:
-                part.copy_(known)
+            part, known = whole[:, self.bucket.words_of(place)], carries.get(entry.parameter)
+            if known is not None and known.planes.shape == part.shape:
+                part.copy_(known.ordered_as(entry))
         own = whole[:, self._shard].contiguous().to(self._device, copy=True)
         self._carry = own, own.clone()
 
@@ -58,7 +77,10 @@ class Ballots(Signs):
             name = Own(f"the carry of {self._name.label}")
             whole = requests.allgather([whole.t()], name, self._given.process_set).wait()[0][0].t()
         parts = (whole[:, self.bucket.words_of(place)] for place in range(len(self.entries)))
-        return {e.index: part.clone() for e, part in zip(self.entries, parts, strict=True)}
+        return {
+            e.parameter: Carry(part.clone(), e.order)
+            for e, part in zip(self.entries, parts, strict=True)
+        }
 
     def send(self) -> None:
         ballot, process_set = self.bucket.ballot.to(self._device), self._given.process_set

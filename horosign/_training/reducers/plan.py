@@ -29,9 +29,11 @@ class Plan:
         self._recent = 0
         self._rounds = 0
 
-    def admit(self, used: int) -> bool:
+    def admit(self, used: int, is_outdated: bool) -> bool:
         """Before a round's exchange. Returns whether the buckets must be made anew."""
-        grows = bool(used & ~self.mask)
+        if is_outdated:  # The places of a mask may stand for other parameters now.
+            self.mask = self._recent = 0
+        grows = is_outdated or bool(used & ~self.mask)
         self.mask |= used
         return grows
 
@@ -59,7 +61,7 @@ class Plan:
         filling: dict[object, tuple[list[Entry], int]] = {}
         for entry in planned:
             listed = lists.get(entry.parameter)
-            kind = entry.device, entry.dtype, listed
+            kind = entry.device, entry.dtype, entry.grad_dtype, listed
             bucket, numel = filling.get(kind, ([], 0))
             if not bucket or (listed is None and numel >= full):
                 bucket, numel = [], 0

@@ -29,7 +29,7 @@ class RoundVote(Voting[Signs]):
         self.ballot = torch.zeros(2, starts[-1], dtype=torch.int64, device=self.engine_device())
         for signs, part in zip(self.buckets, self.split(self.ballot), strict=True):
             if signs.bucket.device == part.device:
-                signs.bucket.ballot = part
+                signs.bucket.ballot = signs.bucket.marked = part
 
     def split(self, bits: torch.Tensor) -> list[torch.Tensor]:
         """Each bucket's part of a ballot or verdict."""

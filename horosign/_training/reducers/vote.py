@@ -1,12 +1,13 @@
 """The vote of all members, bucket by bucket."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from horosign._job.reports import share
-from horosign._training.reducers.ballots import Ballots, Carries
+from horosign._training.reducers.ballots import Ballots, Carries, Carry
 from horosign._training.reducers.base import Move
 from horosign._training.reducers.voting import Voting
 from horosign._training.replica import Replica
@@ -17,7 +18,7 @@ from horosign.optim._parameters import Entry, Groups, select
 class Vote(Voting[Ballots]):
     def __init__(self, replica: Replica) -> None:
         super().__init__(replica)
-        self._parked: dict[int, torch.Tensor] = {}  # The carries of parameters outside the plan.
+        self._parked: dict[torch.Tensor, Carry] = {}  # Of parameters outside the plan.
 
     def start_afresh(self, in_new_session: bool) -> None:
         super().start_afresh(in_new_session)
@@ -26,19 +27,23 @@ class Vote(Voting[Ballots]):
 
     def _make_bucket(self, number: int, entries: Sequence[Entry]) -> Ballots:
         options = self.replica.options
-        bucket, carries = Bucket(entries, self.rule, options.abstain), self._parked
+        # Two ranks agree with every verdict that is no tie, and a carry leaves no zeros.
+        marks_zeros = self.replica.members.size > 2 and not self.has_carry
+        bucket = Bucket(entries, self.rule, options.abstain, marks_zeros)
         label = f"ballot {number} of optimizer {self.replica.number}"
-        return Ballots(bucket, options, label, carries if self.has_carry else None)
+        return Ballots(bucket, options, label, self._parked if self.has_carry else None)
 
     def make_buckets(self) -> None:
-        self._parked = self._gather_carries()
+        # One that is removed from the optimizer keeps its carry for as long as it keeps its state.
+        kept = {*self.rule.state, *(entry.parameter for entry in self.replica.entries)}
+        self._parked = {p: carry for p, carry in self._gather_carries().items() if p in kept}
         super().make_buckets()
         for entry in select(self.replica.entries, self.plan.mask):
-            self._parked.pop(entry.index, None)
+            self._parked.pop(entry.parameter, None)
 
-    def _gather_carries(self) -> dict[int, torch.Tensor]:
+    def _gather_carries(self) -> dict[torch.Tensor, Carry]:
         gathered = (ballots.gather_carries().items() for ballots in self.buckets)
-        return self._parked | {index: carry for pairs in gathered for index, carry in pairs}
+        return self._parked | dict(itertools.chain.from_iterable(gathered))
 
     def set_carries(self, carries: Carries) -> None:
         """On every member at once. Parameters that `carries` lacks start at 0."""
@@ -64,6 +69,7 @@ class Vote(Voting[Ballots]):
     def commit(self, used: int) -> list[tuple[Entry, torch.Tensor]]:
         """Apply the verdicts. For a rule that moves no weights, give them as gradients instead."""
         gradients = []
+        self.agreement.sample([ballots.bucket for ballots in self.buckets])
         for ballots in self._count(used):
             with self.replica.session.timed("apply", ballots.bucket.name):
                 if self.rule._moves_weights:
@@ -76,6 +82,7 @@ class Vote(Voting[Ballots]):
         self.has_loaded = False
         for ballots in self.buckets:
             ballots.send()
+        self.agreement.sample([ballots.bucket for ballots in self.buckets])
         self.commit_state(self.replica.groups, used)
         return Move([ballots.bucket.ballot for ballots in self.buckets], groups, used)
 
@@ -99,11 +106,12 @@ class Vote(Voting[Ballots]):
             bucket.commit_state(own.groups, missed)
         # Zeros take sides by the count of commits, and cancel only if all ranks have the same.
         if not agreed and not self.has_carry:
-            for entry in select(self.replica.entries, own.mask):
+            for entry in select((e for b in self.buckets for e in b.entries), own.mask):
                 self.rule.state[entry.parameter]["step"] -= 1
 
     def shared_state(self) -> dict[str, Any]:
         replica = self.replica
+        replica.refresh()
         if not self.rule._moves_weights:
             pairs = ((e.index, self.rule.state.get(e.parameter)) for e in replica.entries)
             return {"commits": {index: state["step"] for index, state in pairs if state}}
@@ -111,11 +119,14 @@ class Vote(Voting[Ballots]):
             return {}
         label = f"the carry of optimizer {replica.number}"
         reports = share(replica.session, replica.members, label, self.must_zero_carry)
-        return {"carries": {} if any(r.content for r in reports) else self._gather_carries()}
+        carries = {} if any(report.content for report in reports) else self._gather_carries()
+        known = (entry for entry in replica.entries if entry.parameter in carries)
+        return {"carries": {e.index: carries[e.parameter].ordered_as(e) for e in known}}
 
     def load_shared_state(self, shared: Mapping[str, Any]) -> None:
         """Carries are of use only among as many ranks as saved them."""
-        self.set_carries(shared.get("carries", {}))
+        saved = ((self.replica.entries[n], own) for n, own in shared.get("carries", {}).items())
+        self.set_carries({entry.parameter: Carry(planes, entry.order) for entry, planes in saved})
         if not self.rule._moves_weights:
             self.rule.state.clear()
             for index, commits in shared.get("commits", {}).items():

@@ -84,8 +84,6 @@ class Schedule(abc.ABC, Generic[_Reducer]):
     def restart(self) -> None:
         """The count of passes starts again."""
 
-    def gradients_cleared(self) -> None: ...
-
     def synchronize(self) -> None: ...
 
     def check_step(self, scaling: Scaling | None) -> None:

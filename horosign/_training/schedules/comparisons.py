@@ -7,6 +7,7 @@ from horosign._job.reports import Description, Report, first_difference, post
 from horosign._job.session import Own, Pending
 from horosign._training import checks
 from horosign._training.replica import Replica
+from horosign._training.same_data import describe_gradients, warn_of_same_data
 
 
 class Comparisons:
@@ -38,6 +39,8 @@ class Comparisons:
         topics = {"model": {**replica.checks.descriptions["model"], "what is frozen": frozen}}
         if not (self._options_may_differ or has_loaded):
             topics["options"] = dict(checks.describe_options(replica.groups))
+        if not self._options_may_differ:  # Only now are the ranks sure to have the same weights.
+            topics["data"] = {"digest": describe_gradients(replica.entries)}
         self._options_may_differ, self._opening = True, self.start(**topics)
 
     def await_opening(self) -> None:
@@ -50,6 +53,9 @@ class Comparisons:
         while self._pending and (waits or self._pending[0].poll()):
             reports = self._pending[0].wait()
             self._pending.popleft()
+            first, *others = (report.content.pop("data", {}).get("digest") for report in reports)
+            if first and set(others) <= {first}:
+                warn_of_same_data(self._replica.members)
             for topic in reports[0].content:
                 known = [Report(r.content[topic], r.ranks) for r in reports if topic in r.content]
                 if text := first_difference(known):

@@ -78,7 +78,9 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
         try:
             nonfinite, zeroed = replica.skips.cast(self._cast)
             used = 0 if nonfinite else replica.parameters.with_gradients()
-            own = StepReport(used=used, nonfinite=nonfinite, zeroed=zeroed)
+            own = StepReport(
+                digests=replica.data_digest(), used=used, nonfinite=nonfinite, zeroed=zeroed
+            )
             reports = self._post(own, compares=replica.steps % checks.CHECKSUM_EVERY == 0)
             groups = [{k: copy.deepcopy(g[k]) for k in g.keys() - _LISTS} for g in replica.groups]
             replica.steps, self.is_flushed = replica.steps + 1, False
@@ -106,7 +108,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
         replica, edited, weights = self.replica, bool(self.weights.edits.mask), None
         if compares and not edited:
             weights = [(entry, self.weights.common(entry)) for entry in replica.entries]
-        digests, loaded = replica.digests(weights), self.reducer.must_zero_carry
+        digests, loaded = replica.digests(weights) | dict(own.digests), self.reducer.must_zero_carry
         own = own._replace(digests=digests, edited=edited, loaded=loaded)
         name = Own(f"the delayed step of optimizer {replica.number}")
         return post(replica.session, replica.members, name, pack(own))

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 import torch
 
 from horosign import _log, _torch
+from horosign._collectives.checksums import checksums, quick_checksum
 from horosign._collectives.options import OP_NAMES, Average, Sum
-from horosign._job.reports import Report
+from horosign._job.reports import Report, share
 from horosign._torch import Scaling
+from horosign._training.checks import is_audited
 from horosign._training.reducers.average import Averaging, Copies
 from horosign._training.report import RoundReport, StepReport, union
 from horosign._training.schedules.base import Schedule
@@ -20,9 +22,11 @@ class InBackward(Schedule[Averaging]):
     def __init__(self, reducer: Averaging) -> None:
         super().__init__(reducer)
         self.replica.barrier.averagers[self.replica.number] = self
-        self._is_reduced = False  # A round has run since the last pass, step() and zero_grad().
-        self._has_had_round = False  # Since the count of passes last started.
         self._was_synchronized = False
+        self._has_had_round = 0  # The parameters that have, since the count of passes started.
+        self._spoilt = 0  # Those of them to whose result a later pass may have added.
+        self._only: int | None = None  # In step(): those to reduce besides the unreduced.
+        self._always_compares = False
 
     def _send(self, bucket: Copies, quiet: bool = False) -> None:
         if bucket.pending is None:
@@ -34,29 +38,35 @@ class InBackward(Schedule[Averaging]):
             self._send(self.reducer.buckets[place], quiet=True)
 
     def pass_ended(self) -> bool:
-        self._is_reduced = self._was_synchronized = False
+        ledger, self._was_synchronized = self.replica.ledger, False
+        self._spoilt |= ledger.reduced() & ledger.owned() & self._has_had_round
+        ledger.forget()
         return True
 
     def restart(self) -> None:
-        self._has_had_round = self._was_synchronized = False
-
-    def gradients_cleared(self) -> None:
-        self._is_reduced = False
+        self._spoilt, self._has_had_round, self._was_synchronized = 0, 0, False
 
     def report(self) -> RoundReport:
         self.attach()
         replica, buckets = self.replica, self.reducer.buckets
         replica.refresh()
-        sparse = replica.parameters.sparse_gradients()
+        sparse, used = replica.parameters.sparse_gradients(), replica.parameters.with_gradients()
         early = [n for n, bucket in enumerate(buckets) if bucket.pending is not None]
+        reduced, is_first = replica.ledger.reduced(), not self._has_had_round
+        # After a pass, those in another optimizer's charge are left to that one.
+        wanted = used & ~reduced & (replica.ledger.owned() if self._only is None else -1)
         return RoundReport(
-            digests={"model": replica.checks.digests["model"]},
-            dense=replica.parameters.with_gradients() & ~union(1 << index for index, _ in sparse),
+            digests={
+                "model": replica.checks.digests["model"],
+                **(replica.data_digest() if is_first else {}),
+            },
+            wanted=wanted | (self._only or 0),
+            dense=used & ~union(1 << index for index, _ in sparse),
             sparse=sparse,
             early=early,
             stale=not all(buckets[n].holds(gradients_of(buckets[n].entries)) for n in early),
             outdated=self.reducer.is_outdated,
-            again=self._has_had_round and replica.options.op != Average,
+            spoilt=self._spoilt | reduced & ~(self._only or 0),
         )
 
     def round(self, reports: list[Report[RoundReport]]) -> None:
@@ -65,22 +75,24 @@ class InBackward(Schedule[Averaging]):
         # What any rank has sent early, all must send, if only to throw it away.
         for place in sorted({place for rank in all_ranks for place in rank.early}):
             self._send(reducer.buckets[place])
-        dense = union(rank.dense for rank in all_ranks)
-        sparse = {n: dims for rank in all_ranks for n, dims in rank.sparse if not dense >> n & 1}
+        wanted = union(rank.wanted for rank in all_ranks)
+        dense = union(rank.dense for rank in all_ranks) & wanted
+        pairs = (pair for rank in all_ranks for pair in rank.sparse)
+        sparse = {index: dims for index, dims in pairs if (wanted & ~dense) >> index & 1}
         used = dense | union(1 << index for index in sparse)
         bucketed = dense if options.op in (Average, Sum) and not options.sparse_as_dense else used
         try:
             self.replica.review(rank.digests for rank in all_ranks)
-            if any(rank.again for rank in all_ranks):
+            if options.op != Average and any(rank.spoilt & used for rank in all_ranks):
                 raise AssertionError(
                     f"gradients that op={OP_NAMES[options.op]} has already reduced would be "
                     "reduced again; set backward_passes_per_step, use no_sync(), or call "
-                    "zero_grad() or step() between backward passes"
+                    "the optimizer's zero_grad() or step() before a gradient is added to"
                 )
         except Exception:
             self._discard_early()
             raise
-        if reducer.plan.admit(bucketed) or any(rank.outdated for rank in all_ranks):
+        if reducer.plan.admit(bucketed, any(rank.outdated for rank in all_ranks)):
             self._discard_early()
             reducer.make_buckets()
         elif any(rank.stale for rank in all_ranks):
@@ -89,7 +101,8 @@ class InBackward(Schedule[Averaging]):
         self._exchange(used, sparse)
         if reducer.plan.prune(bucketed):
             reducer.make_buckets()
-        self._is_reduced = self._has_had_round = True
+        self._has_had_round |= used
+        self.replica.ledger.record(select(self.replica.entries, used))
 
     def _discard_early(self) -> None:
         for bucket in self.reducer.buckets:
@@ -109,25 +122,56 @@ class InBackward(Schedule[Averaging]):
             for entry, result in bucket.results(used):
                 parameter = entry.parameter
                 if entry.index in sparse:
-                    parameter.grad = result.to(entry.dtype).to_sparse(sparse[entry.index])
+                    parameter.grad = result.to(entry.grad_dtype).to_sparse(sparse[entry.index])
                     continue
                 if (gradient := parameter.grad) is None or gradient.is_sparse:
-                    gradient = parameter.grad = entry.empty(entry.dtype)
+                    gradient = parameter.grad = entry.empty(entry.grad_dtype)
                 gradients.append(gradient)
                 results.append(result)
             _torch.copy_all(gradients, results)
         for entry, wait in waits:
             entry.parameter.grad = wait()
 
+    def _own_report(self, own: StepReport) -> StepReport:
+        """Clipping changes results alike on all ranks. Only a comparison tells it from an edit."""
+        replica, ledger = self.replica, self.replica.ledger
+        unreduced = bool(replica.parameters.with_gradients() & ~ledger.reduced())
+        compares = self._always_compares or is_audited(replica.steps) or any(ledger.touched())
+        if not compares or replica.members.size == 1:
+            return own._replace(unreduced=unreduced)
+        results = quick_checksum(gradients_of(select(replica.entries, ledger.reduced())))
+        return own._replace(unreduced=unreduced, results=results)
+
+    def _differing(self) -> int:
+        """The parameters whose results have become different on different ranks."""
+        replica, label = self.replica, f"the gradients of optimizer {self.replica.number}"
+        reduced = select(replica.entries, replica.ledger.reduced())
+        held = {e.index: e.parameter.grad for e in reduced if e.parameter.grad is not None}
+        sums = list(zip(held, checksums(held.values()), strict=True))
+        first, *others = (
+            dict(r.content) for r in share(replica.session, replica.members, label, sums)
+        )
+        mask = union(1 << index for own in others for index, _ in own.items() ^ first.items())
+        replaced, changed = (select(entries, mask) for entries in replica.ledger.touched())
+        # A new tensor counts as a new gradient. An edit in place may have kept the result in it.
+        self._spoilt |= union(1 << entry.index for entry in changed)
+        # An edit through .data leaves no trace, and a loop that has made one will make more.
+        self._always_compares |= bool(mask) and not (replaced or changed)
+        return mask
+
     def _finish(self, overflow: bool) -> bool:
         """Serve rounds until all have come, run the last, and say if any rank had overflowed."""
-        replica, wait = self.replica, self.replica.barrier.wait
+        replica = self.replica
         own = StepReport(digests=replica.step_digests(), overflow=overflow)
-        reports = wait(replica.number, lambda: own._replace(unreduced=not self._is_reduced))
+        reports = replica.barrier.wait(replica.number, lambda: self._own_report(own))
         replica.review(report.content.digests for report in reports)
-        replica.steps += 1
-        if any(report.content.unreduced for report in reports):
-            replica.barrier.run_round(self)
+        differing = self._differing() if len({r.content.results for r in reports}) > 1 else 0
+        try:
+            if differing or any(report.content.unreduced for report in reports):
+                self._only = differing
+                replica.barrier.run_round(self)
+        finally:
+            self._only, replica.steps = None, replica.steps + 1
         return any(report.content.overflow for report in reports)
 
     def synchronize(self) -> None:
@@ -148,7 +192,7 @@ class InBackward(Schedule[Averaging]):
                     "inside `with optimizer.skip_synchronize():`"
                 )
             overflow = self._finish(overflow)
-        self._is_reduced = False
+        self.replica.ledger.forget(spares_shared=True)
         self.restart()
         if scaling is not None:
             # The gradients are the same on every rank by now, and so is what this finds.

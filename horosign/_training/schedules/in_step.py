@@ -5,6 +5,7 @@ import torch
 from horosign._errors import HorosignError
 from horosign._job.reports import Report
 from horosign._torch import Scaling
+from horosign._training.checks import is_audited
 from horosign._training.reducers.ballots import Ballots
 from horosign._training.reducers.vote import Vote
 from horosign._training.report import StepReport, absent, decide
@@ -13,10 +14,6 @@ from horosign.optim._base import warns_of_lr
 from horosign.optim._bucket import first_nonfinite
 from horosign.optim._nonfinite import Action
 from horosign.optim._parameters import gradients_of
-
-# Edits through `.data` leave no trace, so some early casts are made again and compared.
-_FIRST_AUDITS = 3
-_AUDIT_EVERY = 100
 
 
 class InStep(Schedule[Vote]):
@@ -28,7 +25,7 @@ class InStep(Schedule[Vote]):
 
     def bucket_ready(self, place: int) -> None:
         ballots = self.reducer.buckets[place]
-        if ballots.pending is None and ballots.bucket.fits():
+        if ballots.pending is None and ballots.bucket.fits(self.replica.groups):
             gradients = gradients_of(ballots.entries)
             self.reducer.cast(ballots, gradients)
             ballots.fingerprint = ballots.bucket.fingerprint(self.replica.groups, gradients)
@@ -59,7 +56,7 @@ class InStep(Schedule[Vote]):
             decision = decide(reports, skips.policy, skips.in_a_row, planned=vote.plan.mask)
             if decision.ruling.action not in (Action.CAST_AGAIN, Action.CAST_ZEROS):
                 break
-            if vote.plan.admit(decision.used) or any(r.content.outdated for r in reports):
+            if vote.plan.admit(decision.used, any(r.content.outdated for r in reports)):
                 vote.make_buckets()
             zeroed = own.nonfinite if replica.session.rank in decision.zeroing else ""
             self.cast_all(as_zeros=bool(zeroed))
@@ -81,7 +78,7 @@ class InStep(Schedule[Vote]):
         since other ranks may have sent it already."""
         if scaling is not None:
             scaling.unscale()
-        vote, digests = self.reducer, self.replica.step_digests()
+        vote, digests = self.reducer, self.replica.step_digests() | self.replica.data_digest()
         outdated = vote.is_outdated
         stale = "a GradScaler is in use" if scaling is not None and self.overlap else ""
         for ballots in vote.buckets:
@@ -112,7 +109,7 @@ class InStep(Schedule[Vote]):
                 "a gradient or the optimizer changed between backward and step(), as by clipping "
                 "or another backward"
             )
-        if self.replica.steps <= _FIRST_AUDITS or self.replica.steps % _AUDIT_EVERY == 0:
+        if is_audited(self.replica.steps):
             again = torch.empty_like(bucket.ballot)
             self.reducer.cast(ballots, gradients, into=again)
             if not torch.equal(again, bucket.ballot):

@@ -83,4 +83,4 @@ class SgdWeights(SharedWeights):
                 direction if old is None else momentum * old + (1 - group["dampening"]) * direction
             )
             direction = direction + momentum * new if group["nesterov"] else new
-        return direction * -float(group["lr"])
+        return (direction * -float(group["lr"])).to(entry.dtype)

@@ -158,7 +158,7 @@ Started::Started(const Rank& rank, Task task, bool wake,
   request.members = RankSet(members);
   request.name = "task " + std::to_string(task_.seed);
   request.details = details();
-  operation->zero_negative = position_ % 2;
+  operation->zero_negative = position_ % 2 && !task_.abstain;
   if (task_.kind == Kind::Cast) {
     add_cast();
   } else {

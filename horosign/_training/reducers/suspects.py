@@ -1,0 +1,60 @@
+"""A second opinion on ranks that often vote against the verdict.
+
+A healthy rank does that too, if its data is noisier or its momentum has another history. So a rank
+is named only if its gradients themselves have nothing in common with those of the others.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+
+from horosign._collectives import requests
+from horosign._job.session import Own
+from horosign._training.replica import Replica
+from horosign.optim._bucket import Bucket
+
+_SAMPLE_ELEMENTS = 512
+_STRIDE = 7919  # A prime, so that steps visit all parameters, and neighbours not in a row.
+_LITTLE = 0.05  # Of the correlation among the others. Noise has about none, and an inverter less.
+
+
+class Samples:
+    """A few of this rank's gradients from each recent step, at the same places on every rank."""
+
+    def __init__(self, replica: Replica, steps: int) -> None:
+        self._replica, self._taken = replica, 0
+        self._window: deque[torch.Tensor] = deque(maxlen=steps)
+
+    def take(self, buckets: Sequence[Bucket]) -> None:
+        """From the last casts. Every member calls it."""
+        self._taken += 1
+        bucket = buckets[self._taken % len(buckets)]
+        place = self._taken // len(buckets) * _STRIDE % len(bucket.entries)
+        self._window.append(bucket.sample(place, _SAMPLE_ELEMENTS, self._taken))
+
+    def unrelated(self, suspects: Sequence[int]) -> list[int]:
+        """Those positions among `suspects`. Every member calls it, and only this sends samples."""
+        own = torch.cat(
+            [sample.cpu().sign().nan_to_num().to(torch.int8) for sample in self._window]
+        )
+        replica = self._replica
+        name = Own(f"the samples of optimizer {replica.number}")
+        gathered = requests.allgather([own[None]], name, replica.options.process_set).wait()
+        signs = gathered[0].tensor.double()
+        is_trusted = torch.ones_like(signs[:, :1])
+        is_trusted[list(suspects)] = 0
+        # Each rank against all trusted ranks but itself, where neither has a zero.
+        votes, counts = (x * is_trusted for x in (signs, signs.abs()))
+        alike = (signs * (votes.sum(0) - votes)).sum(1)
+        pairs = (signs.abs() * (counts.sum(0) - counts)).sum(1)
+        trusted = is_trusted[:, 0] > 0
+        usual = float(alike[trusted].sum() / pairs[trusted].sum())
+        found = []
+        for place in suspects:
+            elements = int((signs[place] * counts.sum(0)).count_nonzero())
+            chance = 3 / max(elements, 1) ** 0.5  # Three standard deviations.
+            limit = min(_LITTLE * usual + chance, usual - 2 * chance)
+            if elements and float(alike[place] / pairs[place]) < limit:
+                found.append(place)
+        return found
