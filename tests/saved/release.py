@@ -106,6 +106,8 @@ def bits_of(run, path):
     """A digest of this rank's weights and state, over ten steps with a checkpoint at `path`."""
     rule, schedule, dtype = run.split("; ")
     (name, options), is_async = RULES[rule], schedule == "Async"
+    # An edit of a gradient that is a mean already made the release's replicas part.
+    is_mean = schedule == "synchronous" and (name == "SGD" or options.get("op") == hs.Average)
     digest = hashlib.sha256()
 
     def start():
@@ -129,7 +131,7 @@ def bits_of(run, path):
         # One parameter has no gradient on rank 1, and later another has none on any rank.
         only = (0, 2) if (step, hs.rank()) == (2, 1) else (0, 1) if step == 6 else None
         push(step, make=awkward, only=only)(model)
-        if step == 8 and not is_async and (name != "SGD" or schedule != "synchronous"):
+        if step == 8 and not is_async and not is_mean:
             model[1].grad[3] = math.nan if hs.rank() == 1 else 1
         if step == 3 and not is_async:
             model[0].data.clamp_(-1, 1)
