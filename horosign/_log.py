@@ -26,6 +26,7 @@ class Audience(Protocol):
 
 
 running: Job | None = None  # From init() to shutdown().
+_shown: dict[str | tuple[str, type[Warning], int], int] = {}
 
 
 def job() -> Job:
@@ -44,6 +45,12 @@ def warn(text: str, audience: Audience | None = None) -> None:
     """Warn on the first rank of `audience`, or of the job. All of them must know of the matter."""
     if _speaks(audience):
         warn_here(f"horosign: {text}")
+
+
+def warn_once(text: str, audience: Audience) -> None:
+    """As `warn`, for what no line of the user's has caused. Python then shows no repeat."""
+    if _speaks(audience):
+        warnings.warn_explicit(f"horosign: {text}", UserWarning, "horosign", 0, registry=_shown)
 
 
 def warn_here(text: str, category: type[Warning] = UserWarning) -> None:

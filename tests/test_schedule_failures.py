@@ -90,6 +90,46 @@ def test_the_survivors_of_a_dead_rank_end_with_identical_replicas():
     train(hs.elastic.TorchState(steps=0, **kept))
     own = [[p.tolist() for p in model.parameters()] for model, _ in pairs]
     print("identical" if hs.allgather_object(own) == [own, own] else "different")
+    for pair in pairs:
+        step(*pair)
+    hs.barrier()
     """
     job = run_script(SETUP + source, 3, flags=["--min-np", 2], python=with_torch(), timeout=240)
     assert job.stdout.count("identical") == 2, job.stdout + job.stderr
+    assert job.stderr.count("call optimizer.flush()") == 1, job.stderr
+
+
+def test_a_slow_ranks_samples_survive_its_death_and_a_failing_exit_does_not_warn():
+    source = """
+    def main():
+        hs.init()
+        weight = torch.nn.Parameter(torch.zeros(12))
+        optimizer = hs.optim.SignSGD([weight], lr=1)
+        optimizer = hs.DistributedOptimizer(optimizer, schedule=hs.Async(float("inf"), quorum=1))
+        sampler = hs.elastic.ElasticSampler(range(12))
+
+        @hs.elastic.run
+        def train(state):
+            is_slow = (hs.size(), hs.rank()) == (3, 0)
+            for index, sample in enumerate(sampler):
+                if not is_slow or index < 2:
+                    weight.grad = torch.eye(12)[sample]
+                    optimizer.step()
+                    sampler.record_batch(index, 1)
+                    state.commit()
+                hs.barrier()
+            if is_slow:
+                os.kill(os.getpid(), signal.SIGKILL)
+            optimizer.flush()
+
+        train(hs.elastic.TorchState(torch.nn.ParameterList([weight]), optimizer, sampler=sampler))
+        print("lost", int((weight == 0).sum()), flush=True)
+        optimizer.step()
+        hs.barrier()
+        sys.exit(3)
+
+    main()
+    """
+    job = run_script(SETUP + source, 3, flags=["--min-np", 2], python=with_torch(), timeout=240)
+    assert job.stdout.count("lost 0") == 2, job.stdout + job.stderr
+    assert job.returncode and "optimizer.flush()" not in job.stderr, job.stderr

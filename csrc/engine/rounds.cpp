@@ -22,8 +22,8 @@ void Rounds::submit(int rank, Request request, Decisions& decisions) {
     flushes_[rank] = std::move(request);
   } else if (ballots_.count(rank)) {
     decisions.refuse(rank, request, label(request) + " came while this rank's last one waits");
-  } else if (all_commits_ - commits_[rank] - as_ballot(request).commits_seen >=
-             as_ballot(request).discard_lag) {
+  } else if (count_cast(rank) || all_commits_ - commits_[rank] - as_ballot(request).commits_seen >=
+                                     as_ballot(request).discard_lag) {
     ++discards_[rank];
     decisions.answer(rank, request.id, DiscardedOutcome{});
   } else {
@@ -35,6 +35,23 @@ void Rounds::submit(int rank, Request request, Decisions& decisions) {
   if (flushes_.size() == members_.size() && ballots_.empty() && members_behind().empty()) {
     end_flush(decisions);
   }
+}
+
+bool Rounds::count_cast(int rank) {
+  // Ranks that wait in a flush commit nothing, so no ballot lags behind them, and nothing would
+  // keep those that are left from pulling the weights to the optimum of their own data.
+  const int64_t casts = ++casts_[rank];
+  size_t further = 0;
+  for (const auto& [other, flush] : flushes_) further += casts_[other] > casts;
+  if (further >= members_.size() - flushes_.size()) {
+    ++forfeits_[rank];
+    return true;
+  }
+  // Beyond their last step a rank has more data than they had, which should count. Forfeiting as
+  // many again costs little if it has kept pace, and still holds off one that is far behind.
+  if (forfeits_[rank] == 0) return false;
+  --forfeits_[rank];
+  return true;
 }
 
 bool Rounds::has_quorum() const {
@@ -105,6 +122,8 @@ void Rounds::end_flush(Decisions& decisions) {
     decisions.answer(rank, flush.id, FlushOutcome{discards_by_member()});
   }
   flushes_.clear();
+  casts_.clear();
+  forfeits_.clear();
 }
 
 void Rounds::refuse_all(const std::string& error, Decisions& decisions, Failure failure) {
@@ -118,6 +137,8 @@ void Rounds::refuse_all(const std::string& error, Decisions& decisions, Failure 
     for (const Request& request : verdicts) decisions.refuse(rank, request, error, failure);
   }
   verdicts_.clear();
+  casts_.clear();
+  forfeits_.clear();
 }
 
 void Rounds::list_waits(std::vector<Wait>& waits) const {

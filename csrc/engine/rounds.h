@@ -26,6 +26,8 @@ class Rounds {
   bool all_withdrawn() const { return withdrawn_ == members_.size(); }
 
  private:
+  // Counts a ballot of `rank`, and says whether it is one that a straggler must forfeit.
+  bool count_cast(int rank);
   bool has_quorum() const;
   std::vector<int> members_behind() const;
   void close_round(Decisions& decisions);
@@ -38,6 +40,8 @@ class Rounds {
   std::map<int, std::deque<Request>> verdicts_;
   Requests ballots_, flushes_;
   std::map<int, int64_t> commits_, discards_;  // Ballots accepted and discarded, by rank.
+  // Since the last flush, by rank: ballots cast, and further ones that a straggler will forfeit.
+  std::map<int, int64_t> casts_, forfeits_;
   size_t withdrawn_ = 0;
   int64_t all_commits_ = 0;
   Clock::time_point since_;  // When the ballots and flushes began to wait.

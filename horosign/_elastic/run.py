@@ -11,7 +11,9 @@ from horosign._elastic.regroup import regroup
 from horosign._elastic.state import State
 from horosign._errors import HorosignError, HostsUpdatedInterrupt, MismatchError, NonFiniteError
 from horosign._job import session as _session
+from horosign._job.reports import share
 from horosign._job.session import Kind, Own
+from horosign._training.schedules.deferred import abandon_all, attach_all
 from horosignrun.variables import HOPELESS
 
 _State = TypeVar("_State", bound=State)
@@ -53,9 +55,13 @@ def run(
             commits = state._commits
             try:
                 if is_reset:
+                    skips_sync = _on_every_rank(skips_sync)
+                    state._rewind()
                     state.on_reset()
                 if not skips_sync:
                     state.sync()
+                if is_reset:
+                    attach_all()
                 result = func(state, *args, **kwargs)
                 _finish_together()
                 return result
@@ -73,11 +79,13 @@ def run(
                 try:
                     failures = 0 if regroup() else failures
                 finally:
+                    abandon_all()
                     state.restore()
                 skips_sync = False
             except HostsUpdatedInterrupt as interrupt:
                 _check_limit(interrupt)
                 skips_sync = interrupt.skip_sync
+                abandon_all()
                 if regroup():  # A rank has died meanwhile, and the others may have gone back.
                     state.restore()
                     skips_sync = False
@@ -85,6 +93,13 @@ def run(
             _resets += 1
 
     return wrapper
+
+
+def _on_every_rank(skips_sync: bool) -> bool:
+    """A rank that was waiting for an interrupted one has had an error instead, and gone back."""
+    session = _session.current()
+    reports = share(session, session.everyone, "the start of elastic.run", skips_sync)
+    return all(report.content for report in reports)
 
 
 def _check_limit(cause: Exception) -> None:

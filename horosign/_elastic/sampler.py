@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sized
 
 import torch.utils.data
 
+from horosign import _log
 from horosign._job import queries as _queries
 
 
@@ -26,6 +27,8 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
     equal by repeating the first samples.
     """
 
+    _has_gone_back = False  # A recovery has taken it to an earlier epoch, which has not ended.
+
     def __init__(self, dataset: Sized, shuffle: bool = True, seed: int = 0) -> None:
         self.dataset, self.shuffle, self.seed = dataset, shuffle, seed
         self.epoch = self.processed_num = 0
@@ -33,6 +36,13 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
 
     def set_epoch(self, epoch: int) -> None:
         """Start `epoch`, with no sample used and in an order of its own."""
+        has_gone_back, self._has_gone_back = self._has_gone_back, False
+        if has_gone_back and epoch > self.epoch + 1:
+            _log.warn(
+                f"a recovery took the sampler back to epoch {self.epoch}, which some rank had not "
+                f"finished, but set_epoch({epoch}) skips what follows it; count epochs in "
+                "sampler.epoch or state.epoch, or call optimizer.flush() at the end of each"
+            )
         self.epoch, self.processed_num = epoch, 0
         self.reset()
 

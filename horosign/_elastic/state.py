@@ -32,6 +32,9 @@ class State:
         """Take rank 0's values. Every rank calls it."""
         raise NotImplementedError
 
+    def _rewind(self) -> None:
+        """In a recovery, make up for the steps that a schedule has dropped. Every rank calls it."""
+
     def reset(self) -> None:
         """Override this to adapt to new ranks and a new size."""
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from horosign._collectives.objects import broadcast_object
+from horosign._elastic.progress import Progress, deferred_schedule
 from horosign._elastic.sampler import ElasticSampler
 from horosign._elastic.state import Keeper, ObjectState
 from horosign._job.queries import rank
@@ -51,11 +52,14 @@ class _OptimizerKeeper(Keeper):
             counter.load_shared_state(counts)
 
     def snapshot(self) -> Any:
-        return super().snapshot(), self._counts()
+        schedule = deferred_schedule(self.kept)
+        return super().snapshot(), self._counts(), schedule and dict(schedule.counted)
 
     def load(self, snapshot: Any) -> None:
         super().load(snapshot[0])
         self._load_counts(snapshot[1])
+        if schedule := deferred_schedule(self.kept):
+            schedule.counted = dict(snapshot[2])
         self.kept.zero_grad()
 
     def sync(self, from_root: Callable[[Any], Any]) -> None:
@@ -92,6 +96,18 @@ class TorchState(ObjectState):
         if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
             return Keeper(value)
         return None
+
+    def _progress(self) -> Progress:
+        return Progress(getattr(self, name) for name in sorted(self._names))
+
+    def _save(self) -> None:
+        self._progress().follow()
+        super()._save()
+
+    def _rewind(self) -> None:
+        epoch = self._progress().rewind(self._bcast_object)
+        if epoch is not None and isinstance(own := vars(self).get("epoch"), int):
+            self.epoch = min(own, epoch)
 
     def on_reset(self) -> None:
         for name in self._names:

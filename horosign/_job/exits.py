@@ -25,6 +25,7 @@ _GRACE_SECONDS = 1.0
 _START_SECONDS = 2.0
 
 _bootstrap: Bootstrap | None = None
+_watch: _Watch | None = None
 
 
 class _Watch:
@@ -36,7 +37,7 @@ class _Watch:
         self._bootstrap, self._leave, self._abandon = bootstrap, leave, abandon
         self._pid = os.getpid()
         self._script = _outermost_code()
-        self._has_failed = False
+        self.has_failed = False
         self._earlier_hook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._at_exit)
         if bootstrap.size > 1:
@@ -58,13 +59,13 @@ class _Watch:
 
     def _on_system_exit(self, code: object) -> None:
         if (status := exit_status(code)) and self._has_peers:
-            self._has_failed = True
+            self.has_failed = True
             self._bootstrap.abandon(status)
 
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
-        if self._has_failed:
+        if self.has_failed:
             self._abandon()
             if not self._bootstrap.survives_deaths:
                 time.sleep(_GRACE_SECONDS)
@@ -99,15 +100,24 @@ def watch(bootstrap: Bootstrap, leave: Callable[[], None], abandon: Callable[[],
 
     An uncaught exception ends the job.
     """
-    global _bootstrap
+    global _bootstrap, _watch
     _bootstrap = bootstrap
-    _Watch(bootstrap, leave, abandon)
+    _watch = _Watch(bootstrap, leave, abandon)
 
 
 def _fatal_line(rank: int, error: BaseException) -> str:
     """horosignrun repeats this as its last word."""
     cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
     return f"horosign: fatal: rank {rank} on {socket.gethostname()}: {cause}\n"
+
+
+def is_failing() -> bool:
+    """Whether an error is under way, beside which a warning would be noise."""
+    error = sys.exc_info()[1]
+    is_raised = (
+        bool(exit_status(error.code)) if isinstance(error, SystemExit) else error is not None
+    )
+    return is_raised or (_watch is not None and _watch.has_failed)
 
 
 def end_job(error: BaseException) -> NoReturn:

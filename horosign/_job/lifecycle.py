@@ -9,7 +9,7 @@ import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Literal
 
@@ -34,6 +34,7 @@ _last: Session | None = None
 _unreported: Session | None = None  # For --comm-info.
 # Closed ones too, which a handle or an optimizer may hold. Each engine has a thread.
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+before_shutdown: list[Callable[[], None]] = []  # For the layers above.
 
 
 def init(
@@ -115,6 +116,8 @@ def shutdown() -> None:
     global _unreported
     with _lock:  # Each step can be repeated, so the next call finishes an interrupted one.
         if (ending := session.active) is not None:
+            for call in before_shutdown:
+                call()
             _unreported = ending if ending.settings.comm_info and ending.rank == 0 else None
         session.active = _log.running = None
         if _last is not None:

@@ -11,6 +11,7 @@ from horosign.optim._nonfinite import Action, Policy, Ruling, rule
 Digests = Mapping[str, str]  # By topic: see checks.py.
 _NONE: Digests = {}
 Sparse = Sequence[Sequence[int]]  # The index and the sparse dimensions of each sparse gradient.
+Mark = Sequence[Sequence[int]]  # Where a rank is in its data: see _elastic/progress.py.
 # Every integer in a record is a mask of parameters.
 
 
@@ -52,6 +53,7 @@ class AsyncReport(NamedTuple):
     step: float = 0.0
     rates: Sequence[Sequence[float]] = ()  # The learning rate and weight decay of each group.
     agreed: Sequence[int] = ()  # As Agreement counts it, of the last ballot that met its verdict.
+    mark: Mark = ()
 
 
 _Record = TypeVar("_Record", StepReport, RoundReport, AsyncReport)

@@ -3,6 +3,7 @@ since each rank's requests reach the sequencer in the order in which it made the
 
 import copy
 import gc
+import itertools
 import math
 
 import numpy as np
@@ -88,7 +89,8 @@ def test_ranks_at_their_own_pace_equal_a_replay_of_the_log(device, rule, exchang
     rounds = optimizer.recent_rounds()
     assert all(theirs == rounds for theirs in hs.allgather_object(rounds))
     assert [each.number for each in rounds] == list(range(len(rounds)))
-    assert all(each.rates == [(0.02 / (1 + max(each.ballots.values())), 0.1)] for each in rounds)
+    furthest = itertools.accumulate((max(each.ballots.values()) for each in rounds), max)
+    assert [each.rates for each in rounds] == [[(0.02 / (1 + step), 0.1)] for step in furthest]
     assert_equal(
         params, [replay(rounds, start[i], p, rule, has_gradient(i)) for i, p in enumerate(params)]
     )

@@ -113,6 +113,10 @@ class Rounds:
             assert verdict is not None
             yield verdict
 
+    def has_verdicts(self) -> bool:
+        self.session.collect()
+        return any(pending.result is not None for pending in self._verdicts)
+
     def flush(self) -> Iterator[Verdict]:
         """Every verdict, up to the last before all members have come here."""
         flush = self._submit(Kind.FLUSH, finish=_core.Operation.discards)

@@ -11,6 +11,7 @@ import torch
 from horosign import _kernels, _log
 from horosign._collectives.options import is_sharded
 from horosign._errors import MismatchError
+from horosign._job import session as _session
 from horosign._job.process_sets import resolve
 from horosign._job.session import Members
 from horosign._torch import Scaling
@@ -69,8 +70,14 @@ class AsyncSchedule(Deferred[RoundVote]):
         self._last_cast = self._last_applied = -1  # Of this rank's steps.
         # As Agreement counts it, of the last ballot that has met its verdict.
         self._agreed = _kernels.Readout(torch.zeros(2, dtype=torch.int64, device=device))
+        self._lead: AsyncReport | None = None  # Of the furthest step to vote since the last flush.
         self._comparisons.clear()
         self.forget()
+
+    @property
+    def is_outstanding(self) -> bool:
+        is_open = hasattr(self, "_rounds") and self._rounds.session is _session.active
+        return super().is_outstanding or (is_open and self._rounds.has_verdicts())
 
     def start_afresh(self, in_new_session: bool) -> None:
         super().start_afresh(in_new_session)
@@ -110,6 +117,7 @@ class AsyncSchedule(Deferred[RoundVote]):
     def step(self, scaling: Scaling | None) -> bool:
         vote = self.reducer
         self._follow_model()
+        self.counted = self.counted or dict.fromkeys(self.replica.members.ranks, self.mark())
         self._comparisons.review(waits=False)
         with self._explained():
             owed = self._last_cast if self._await_ballot() else -1
@@ -155,7 +163,8 @@ class AsyncSchedule(Deferred[RoundVote]):
             _log.warn(
                 f"{sum(self._discarded)} of rank {self.replica.session.rank}'s last "
                 f"{len(self._discarded)} ballots came too late and were discarded, so its data "
-                "goes unused; give it smaller batches, or raise lagged_grad_discard_ratio",
+                "goes unused; give it smaller batches, or raise lagged_grad_discard_ratio or, if "
+                "the others have finished, quorum",
                 self._itself,
             )
         return is_accepted
@@ -171,8 +180,8 @@ class AsyncSchedule(Deferred[RoundVote]):
         if not (replica.skips.commits(self._cast, self._itself) and used):
             return 0
         ballot, model = vote.seal(used), replica.checks.digests["model"]
-        step, agreed = float(self._steps), self._agreed.values[0]
-        report = AsyncReport(model, vote.plan.mask, used, step, self._rates(), agreed)
+        step, agreed, mark = float(self._steps), self._agreed.values[0], self.mark()
+        report = AsyncReport(model, vote.plan.mask, used, step, self._rates(), agreed, mark)
         exchange, words = replica.options.exchange, ballot.shape[1]
         sharded = is_sharded(exchange, words, replica.members.size, abstain=True, carries=False)
         self._rounds.cast(ballot, sharded, self._commits_seen, pack(report))
@@ -192,8 +201,10 @@ class AsyncSchedule(Deferred[RoundVote]):
                 )
         voters = dict(sorted((n, report.content) for report in reports for n in report.ranks))
         steps = {voter: int(report.step) for voter, report in voters.items()}
-        # The voter that is furthest along its learning-rate schedule sets the rates.
-        rates = [(lr, decay) for lr, decay in max(voters.values(), key=lambda v: v.step).rates]
+        # A slow rank must not take the learning-rate schedule back to where it has been.
+        self._lead = max([*voters.values(), *filter(None, [self._lead])], key=lambda v: v.step)
+        rates = [(lr, decay) for lr, decay in self._lead.rates]
+        self.counted |= {voter: report.mark for voter, report in voters.items()}
         groups = [{"lr": lr, "weight_decay": decay} for lr, decay in rates]
         used = union(report.used for report in voters.values())
         self.weights.advance(Move(vote.split(verdict.bits), groups, used), None)
@@ -220,7 +231,9 @@ class AsyncSchedule(Deferred[RoundVote]):
             for verdict in self._rounds.flush():
                 self._apply(verdict, {})
             self._await_ballot()
-        self.is_flushed = True
+        self.is_flushed, self._lead = True, None
+        marks = self._share("flush", self.mark())
+        self.counted = {n: own.content for own in marks for n in own.ranks if len(marks) > 1}
         if compares:
             self._comparisons.start()
             self._comparisons.review(waits=True)

@@ -50,8 +50,9 @@ class Async:
     A ballot is discarded if, since the weights that it was computed from, other ranks have had
     `lagged_grad_discard_ratio * size` ballots accepted, or more. `quorum` is a majority by default.
     The others wait only for a rank that is `max_backlog` verdicts behind. Ranks may take different
-    numbers of steps, and then all call `optimizer.flush()`. It serves the `hs.optim` optimizers
-    other than `SignAdamW`. `local_update` is as in `Delayed`.
+    numbers of steps, and then all call `optimizer.flush()`; a straggler's ballots for steps that
+    the others have finished by then are discarded too. It serves the `hs.optim` optimizers other
+    than `SignAdamW`. `local_update` is as in `Delayed`.
     """
 
     lagged_grad_discard_ratio: float = 1.5

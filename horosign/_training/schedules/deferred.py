@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from horosign._job import session
+import torch
+
+from horosign import _log, _torch
+from horosign._collectives import requests
+from horosign._job import exits, lifecycle, session
 from horosign._job.process_sets import global_process_set, resolve
-from horosign._job.reports import share
+from horosign._job.reports import Report, share
 from horosign._torch import Scaling
+from horosign._training import checks
 from horosign._training.reducers.base import Reducer
+from horosign._training.reducers.voting import Voting
+from horosign._training.report import Mark
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Async, Delayed
 from horosign._training.weights.base import MakeWeights, SharedWeights
@@ -23,18 +31,34 @@ _Reducer = TypeVar("_Reducer", bound=Reducer[Any])
 # Those over all ranks, by number. One that is gone leaves its key, so that the ranks agree on
 # whether there are any, whatever their garbage collectors have done.
 _global: dict[int, weakref.ref[Deferred[Any]]] = {}
+_all: weakref.WeakSet[Deferred[Any]] = weakref.WeakSet()
+_UNFLUSHED = (
+    "an optimizer under hs.Delayed or hs.Async was left with verdicts outstanding, so its last "
+    "steps are lost and the ranks' weights may differ; call optimizer.flush() on every rank at the "
+    "end of training, before saving the model"
+)
 
 
 class Deferred(Schedule[_Reducer]):
     def __init__(self, reducer: _Reducer, weights: MakeWeights, choice: Delayed | Async) -> None:
         super().__init__(reducer)
         self._make_weights, self._name = weights, type(choice).__name__
-        self._shows_shared = False
+        self._shows_shared = self._has_abandoned = False
+        self._home = session.active  # The session in which the replicas were last made equal.
+        self.mark: Callable[[], Mark] = tuple
+        # By rank, the mark up to which its steps are in the shared weights. Empty: all are, and
+        # every rank is where this one is.
+        self.counted: dict[int, Mark] = {}
         self.forget()
+        _all.add(self)
         settings = {key: n and float(n) for key, n in dataclasses.asdict(choice).items()}
         self.replica.description |= {"the schedule": self._name, **settings}
         if self.replica.options.process_set is global_process_set:
             _global[self.replica.number] = weakref.ref(self)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then this module's names may be gone.
+            _warn_if_unflushed([self])
 
     def forget(self) -> None:
         """Drop all that is outstanding. Only the weights as they are count."""
@@ -45,6 +69,55 @@ class Deferred(Schedule[_Reducer]):
     @property
     def is_outstanding(self) -> bool:
         return not self.is_flushed and self.replica.session is session.active
+
+    def abandon(self) -> None:
+        """At the end of a session, while the weights are still as the last step left them."""
+        if self.is_flushed:
+            return
+        # Alone, a rank's local step is as good as its verdict.
+        if self.replica.members.size > 1 and all(map(Entry.still_fits, self.planned or ())):
+            self.weights.take_off()
+        self._has_abandoned = True
+        self.forget()
+
+    @property
+    def _must_attach(self) -> bool:
+        return self._has_abandoned or session.active not in (None, self._home)
+
+    def start_afresh(self, in_new_session: bool) -> None:
+        super().start_afresh(in_new_session)
+        if self.replica.session is self._home:
+            return
+        if any(report.content for report in self._share("restart", self._has_abandoned)):
+            self._take_first_ranks_weights()  # Ranks may have stopped at different verdicts.
+        self._home, self._has_abandoned = self.replica.session, False
+
+    def _take_first_ranks_weights(self) -> None:
+        self.replica.refresh()
+        entries, state = self.replica.entries, self.replica.optimizer.state
+        roots = dict.fromkeys(entries, self.replica.members.ranks[0])
+        changed = self._equalize("restart", [(e, e.parameter.detach()) for e in entries], roots)
+        _torch.mark_changed([entry.parameter for entry, _ in changed])
+        if isinstance(self.reducer, Voting):
+            halves = (e for e in entries if e.dtype.itemsize == 2 and e.parameter.requires_grad)
+            self._equalize("restart", [(e, e.master_in(state[e.parameter])) for e in halves], roots)
+
+    def _share(self, subject: str, content: object) -> list[Report[Any]]:
+        label = f"the {subject} of optimizer {self.replica.number}"
+        return share(self.replica.session, self.replica.members, label, content)
+
+    def _equalize(
+        self, subject: str, weights: list[tuple[Entry, torch.Tensor]], roots: Mapping[Entry, int]
+    ) -> list[tuple[Entry, torch.Tensor]]:
+        """Broadcast from their `roots` the `weights` that differ between ranks. Returns those."""
+        reports = self._share(subject, list(checks.describe_weights(weights).values()))
+        sums = zip(*(report.content for report in reports), strict=False)
+        differ = [pair for pair, own in zip(weights, sums, strict=False) if len(set(own)) > 1]
+        name = session.Own(f"the {subject} of optimizer {self.replica.number}")
+        process_set = self.replica.options.process_set
+        for entry, weight in differ:
+            requests.broadcast([weight], roots[entry], name, process_set, in_place=True).wait()
+        return differ
 
     def check_step(self, scaling: Scaling | None) -> None:
         if scaling is not None:
@@ -97,14 +170,50 @@ class Deferred(Schedule[_Reducer]):
                 self.weights.put_back(local)
 
 
-def flush_all() -> None:
-    """Before a broadcast, after which no rank may have a verdict to apply that another has not."""
+def _warn_if_unflushed(schedules: list[Deferred[Any]]) -> None:
+    if session.active is None or session.active.engine.fault() or exits.is_failing():
+        return
+    # Not all know their members: a rank may have taken no step.
+    sets = [own.replica.options.process_set for own in schedules if own.is_outstanding]
+    if shared := [ranks for own in sets if len(ranks := own.ranks or []) > 1]:
+        _log.warn_once(_UNFLUSHED, session.Members.of(min(shared), session.active.rank))
+
+
+def abandon_all() -> None:
+    for schedule in list(_all):
+        schedule.abandon()
+
+
+def _at_shutdown() -> None:
+    try:
+        _warn_if_unflushed(list(_all))
+    finally:
+        abandon_all()
+
+
+lifecycle.before_shutdown.append(_at_shutdown)
+
+
+def _on_all_ranks(label: str) -> Iterator[tuple[Deferred[Any], bool]]:
+    """Those that every rank still has, and whether any rank has a verdict of theirs outstanding."""
     if not _global:
         return
     alive = {str(number): own for number, held in _global.items() if (own := held())}
     is_busy = {number: own.is_outstanding for number, own in alive.items()}
-    reports = share(*resolve(global_process_set), "the flush before a broadcast", is_busy)
+    reports = share(*resolve(global_process_set), label, is_busy)
     for number, schedule in alive.items():
-        answers = [report.content.get(number) for report in reports]
-        if None not in answers and any(answers):
+        if None not in (answers := [report.content.get(number) for report in reports]):
+            yield schedule, any(answers)
+
+
+def attach_all() -> None:
+    """In a new session, while all ranks are at one point, so that no first step has to wait."""
+    for schedule, _ in _on_all_ranks("the restart of the schedules"):
+        schedule.attach(has_work=False)
+
+
+def flush_all() -> None:
+    """Before a broadcast, after which no rank may have a verdict to apply that another has not."""
+    for schedule, is_busy in _on_all_ranks("the flush before a broadcast"):
+        if is_busy:
             schedule.flush(compares=False)

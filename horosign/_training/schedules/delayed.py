@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from horosign import _kernels, _log, _torch
-from horosign._collectives import requests
 from horosign._errors import HorosignError, MismatchError
-from horosign._job.reports import Report, post, share
+from horosign._job.reports import Report, post
 from horosign._job.session import Own, Pending
 from horosign._torch import Scaling
 from horosign._training import checks
 from horosign._training.reducers.base import Move, Reducer
-from horosign._training.report import StepReport, absent, decide, pack, unpack
+from horosign._training.report import Mark, StepReport, absent, decide, pack, unpack
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Delayed
 from horosign._training.schedules.deferred import Deferred
@@ -30,6 +29,7 @@ _LISTS = frozenset(["params", "param_names"])  # The keys of a group that are no
 class _Sent(NamedTuple):
     reports: Pending
     own: Move
+    mark: Mark
 
 
 class DelayedSchedule(Deferred[Reducer[Any]]):
@@ -85,7 +85,8 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
             groups = [{k: copy.deepcopy(g[k]) for k in g.keys() - _LISTS} for g in replica.groups]
             replica.steps, self.is_flushed = replica.steps + 1, False
             local = self.reducer.send_all(groups, used)
-            self._sent = _Sent(reports, local._replace(values=()))
+            self._sent = _Sent(reports, local._replace(values=()), self.mark())
+            self.counted = self.counted or {0: self._sent.mark}  # One stands for all, in step.
             self._advance(local if self._choice.local_update else None)
         finally:
             self.reducer.release()
@@ -98,10 +99,6 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
     def _advance(self, local: Move | None) -> None:
         self.weights.advance(self._verdict, local)
         self._verdict = None
-
-    def _share(self, subject: str, content: object) -> list[Report[Any]]:
-        label = f"the {subject} of optimizer {self.replica.number}"
-        return share(self.replica.session, self.replica.members, label, content)
 
     def _post(self, own: StepReport, compares: bool) -> Pending:
         """All of an optimizer's reports share one name, so ranks that are out of step notice."""
@@ -139,7 +136,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
         for bucket in self.reducer.buckets:
             if bucket.pending is not None:
                 bucket.pending.wait()
-        self._sent, agreed = None, 0
+        self._sent, self.counted, agreed = None, {0: sent.mark}, 0
         try:
             replica.review(report.content.digests for report in reports)
             decision = decide(reports, skips.policy, skips.in_a_row, planned=None)
@@ -154,27 +151,22 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
         """An edit such as a clamp sees each rank's own local step, and so ends differently on
         each. Where it has, all take the result of the first rank that made it."""
         replica, edits, roots = self.replica, self.weights.edits, {}
-        subject, process_set = "edits to the weights", replica.options.process_set
+        subject = "edits to the weights"
         self.weights.take_off()
         _kernels.read([edits])
         for report in reversed(self._share(subject, f"{edits.take():x}")):
             edited = select(replica.entries, int(report.content, 16))
             roots.update(dict.fromkeys(edited, report.ranks[0]))
         weights = [(e, self.weights.exact(e)) for e in replica.entries if e in roots]
-        reports = self._share(subject, list(checks.describe_weights(weights).values()))
-        for place, (entry, weight) in enumerate(weights):
-            if all(report.content[place] == reports[0].content[place] for report in reports):
-                continue
-            name, root = Own(f"the {subject} of optimizer {replica.number}"), roots[entry]
-            requests.broadcast([weight], root, name, process_set, in_place=True).wait()
+        for entry, weight in self._equalize(subject, weights, roots):
             entry.parameter.data.copy_(weight)
             _torch.mark_changed([entry.parameter])
             if not self._has_warned_of_edits:
                 self._has_warned_of_edits = True
                 _log.warn(
                     f"an edit left '{entry.name}' different on different ranks, so all took rank "
-                    f"{root}'s, at the cost of a broadcast; to avoid that, edit alike on every "
-                    "rank, inside `with optimizer.shared_weights():`",
+                    f"{roots[entry]}'s, at the cost of a broadcast; to avoid that, edit alike on "
+                    "every rank, inside `with optimizer.shared_weights():`",
                     replica.members,
                 )
 
@@ -185,7 +177,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
         finally:
             if self._sent is None:
                 self._advance(None)
-                self.is_flushed = True
+                self.is_flushed, self.counted = True, {}
         _kernels.read([self.weights.edits])
         reports = self._reports(self._post(StepReport(does), compares))
         if any(report.content.edited for report in reports):
@@ -194,8 +186,8 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
             self.replica.review(report.content.digests for report in reports)
 
     def flush(self, *, compares: bool = True) -> None:
-        if self.replica.is_member and not self.is_flushed:
-            self.attach()  # A new session has nothing outstanding.
+        if self.replica.is_member and (not self.is_flushed or self._must_attach):
+            self.attach()
         if self.is_outstanding:
             self._drain("flushes", compares)
 

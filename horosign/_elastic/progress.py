@@ -1,0 +1,70 @@
+"""Taking samplers back to the last place up to which every rank's steps are in the weights.
+
+Under a schedule, a rank's own place says little about the others', and a dead rank cannot be
+asked. So each step is sent with a mark of its rank's place, which the schedule keeps once the
+step's verdict has been applied.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from horosign._elastic.sampler import ElasticSampler
+from horosign._training.report import Mark
+from horosign._training.schedules.deferred import Deferred
+from horosign._training.wrapper import Wrapper
+
+
+def deferred_schedule(optimizer: object) -> Deferred[Any] | None:
+    schedule = optimizer._driver.schedule if isinstance(optimizer, Wrapper) else None
+    return schedule if isinstance(schedule, Deferred) else None
+
+
+def _mark(samplers: Sequence[ElasticSampler]) -> Mark:
+    """The end of an epoch is the start of the next."""
+    return [
+        [int(own.epoch) + 1, 0]
+        if own.processed_num >= len(own.dataset)
+        else [int(own.epoch), int(own.processed_num)]
+        for own in samplers
+    ]
+
+
+class Progress:
+    """Of the samplers and the scheduled optimizers among `values`, in one order on every rank."""
+
+    def __init__(self, values: Iterable[object]) -> None:
+        values = list(values)
+        self._samplers = [value for value in values if isinstance(value, ElasticSampler)]
+        self._schedules = list(filter(None, map(deferred_schedule, values)))
+
+    def follow(self) -> None:
+        for schedule in self._schedules:
+            schedule.mark = functools.partial(_mark, self._samplers)
+
+    def rewind(self, from_root: Callable[[Any], Any]) -> int | None:
+        """By rank 0's marks, as its weights are those that count. Every rank calls it.
+
+        Returns the epoch that a sampler has gone back to, if any has.
+        """
+        if not (self._samplers and self._schedules):
+            return None
+        marks = [mark for own in self._schedules for mark in own.counted.values() if mark]
+        states = []
+        for sampler, own, *others in zip(
+            self._samplers, _mark(self._samplers), *marks, strict=False
+        ):
+            epoch, processed = least = min([own, *others], key=tuple)
+            place = {"epoch": epoch, "processed_num": processed} if least != own else {}
+            states.append(sampler.state_dict() | place)
+        earlier = []
+        for sampler, state in zip(self._samplers, from_root(states), strict=True):
+            if state["epoch"] < sampler.epoch:
+                earlier.append(state["epoch"])
+                sampler._has_gone_back = True
+            sampler.load_state_dict(state)
+        for schedule in self._schedules:
+            schedule.counted = {}
+        return min(earlier, default=None)
