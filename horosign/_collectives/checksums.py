@@ -20,8 +20,8 @@ from horosign import _kernels, _torch
 
 _ROW_WORDS = 1 << 12
 _BLOCK_ELEMENTS = 1 << 18  # Enough to hide the cost of a call, with 2 MB of products for fp32.
-# Of at most 32 bits, so that even a change in a word's top bit moves 33 bits of the sum.
 _COLUMNS = 1021  # A prime, which divides no usual stride.
+# Of at most 32 bits, so that even a change in a word's top bit moves 33 bits of the sum.
 _WORDS = {1: torch.int8, 2: torch.int16}
 
 
@@ -103,11 +103,12 @@ def quick_checksum(tensors: Iterable[torch.Tensor | None]) -> str:
     for number, tensor in enumerate(tensors):
         for words in map(_words, () if tensor is None else _dense_parts(tensor)):
             if (total := totals.get(words.device)) is None:
-                total = totals[words.device] = words.new_zeros(_COLUMNS, dtype=torch.int32)
+                # Wider than a word, or the sign bits of two negated tensors would cancel.
+                total = totals[words.device] = words.new_zeros(_COLUMNS, dtype=torch.int64)
             rows, rest = divmod(len(words), _COLUMNS)
             total[:rest].add_(words[rows * _COLUMNS :], alpha=2 * number + 1)
             if rows:
                 columns = words[: rows * _COLUMNS].view(rows, -1).sum(0, dtype=words.dtype)
                 total.add_(columns, alpha=2 * number + 1)
     _kernels.read([readout := _kernels.Readout(*totals.values())])
-    return hashlib.blake2b(np.array(readout.values, np.int32).tobytes(), digest_size=6).hexdigest()
+    return hashlib.blake2b(np.array(readout.values, np.int64).tobytes(), digest_size=6).hexdigest()

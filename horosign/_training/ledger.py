@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -18,13 +19,24 @@ from horosign._job.process_sets import ProcessSet
 from horosign.optim._parameters import Entry, mask_of
 
 
+def _version(gradient: torch.Tensor) -> int:
+    """One that a step made in inference mode has none."""
+    return 0 if gradient.is_inference() else _torch.version(gradient)
+
+
+class _Result(NamedTuple):
+    gradient: torch.Tensor
+    version: int
+    spent_by: Collection[object]  # The optimizers that have stepped with it.
+
+
 @dataclass
 class _Book:
     """By the id of a parameter."""
 
     holders: Counter[int] = field(default_factory=Counter)
     owners: dict[int, object] = field(default_factory=dict)
-    results: dict[int, tuple[torch.Tensor, int]] = field(default_factory=dict)  # With its version.
+    results: dict[int, _Result] = field(default_factory=dict)
 
     def release(self, keys: Iterable[int]) -> None:
         """A parameter stays out of the charge of those that are left, until one is used again."""
@@ -71,31 +83,47 @@ class Ledger:
         """Their gradients are results now."""
         for parameter in (entry.parameter for entry in entries):
             if (gradient := parameter.grad) is not None:
-                self._book.results[id(parameter)] = gradient, _torch.version(gradient)
+                self._book.results[id(parameter)] = _Result(gradient, _version(gradient), ())
 
-    def forget(self, *, spares_shared: bool = False) -> None:
+    def forget(self) -> None:
         """The gradients in this optimizer's charge count as this rank's own again."""
         book = self._book
-        if len(book.holders) == len(self._claims) == book.holders.total():
-            book.results.clear()  # There is no other optimizer.
+        if self._is_alone():
+            book.results.clear()
         for key in self._claims.keys() & book.results.keys():
-            is_spared = spares_shared and book.holders[key] > 1
-            if not is_spared and book.owners[key] is self._token:
+            if book.owners[key] is self._token:
                 del book.results[key]
+
+    def spend(self) -> None:
+        """After a step, its results count only for other optimizers, which may yet take theirs."""
+        book = self._book
+        if self._is_alone():
+            book.results.clear()
+        for key in self._claims.keys() & book.results.keys():
+            result = book.results.pop(key)
+            if book.holders[key] > 1:
+                book.results[key] = result._replace(spent_by={*result.spent_by, self._token})
+
+    def _is_alone(self) -> bool:
+        return len(self._book.holders) == len(self._claims) == self._book.holders.total()
+
+    def _results(self) -> list[_Result | None]:
+        """For each entry."""
+        found = (self._book.results.get(id(entry.parameter)) for entry in self._entries)
+        return [None if r is None or self._token in r.spent_by else r for r in found]
 
     def reduced(self) -> int:
         """The parameters that were given a result, whatever has become of it since."""
-        if not (results := self._book.results):
-            return 0
-        return mask_of([id(entry.parameter) in results for entry in self._entries])
+        return mask_of([r is not None for r in self._results()]) if self._book.results else 0
 
-    def touched(self) -> tuple[list[Entry], list[Entry]]:
+    def touched(self) -> tuple[int, int]:
         """Those whose result has been replaced, and those whose result was changed in place."""
-        replaced, changed, results = [], [], self._book.results
-        for entry in self._entries:
-            if (result := results.get(id(entry.parameter))) is not None:
-                if entry.parameter.grad is not result[0]:
-                    replaced.append(entry)
-                elif _torch.version(result[0]) != result[1]:
-                    changed.append(entry)
+        replaced = changed = 0
+        for entry, result in zip(self._entries, self._results(), strict=True):
+            if result is None:
+                continue
+            if entry.parameter.grad is not result.gradient:
+                replaced |= 1 << entry.index
+            elif _version(result.gradient) != result.version:
+                changed |= 1 << entry.index
         return replaced, changed

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import horosign as hs
+from horosign._training.schedules import in_backward
 from training import assert_same, build, payload_bytes, push, snapshot, warns, weights
 
 pytestmark = pytest.mark.ranks(2)
@@ -54,6 +55,40 @@ def test_gradients_that_differ_only_in_their_places_are_averaged(device):
         parameter.grad.zero_()[(hs.rank() + number) % 2] = 2
     optimizer.step()
     assert [p[:3].tolist() for p in model] == [[-1, -1, 0]] * 2
+
+
+def test_gradients_that_differ_only_in_their_signs_are_averaged(device):
+    model, optimizer = pair(device)
+    backward(model)
+    for parameter in model:
+        parameter.grad.mul_(1 - 2 * hs.rank())
+    optimizer.step()
+    assert steps_taken(model) == [0, 0]
+
+
+@pytest.mark.parametrize("cause", ["an edit", "another pass"])
+def test_a_difference_that_left_a_trace_costs_later_steps_nothing(cause, device, monkeypatch):
+    model, optimizer = pair(device)
+    for step in range(6):
+        if step == 5:
+            monkeypatch.delattr(in_backward, "quick_checksum")
+        optimizer.zero_grad()
+        backward(model)
+        if step == hs.rank() == 0 and cause == "an edit":
+            model[0].grad.add_(1)
+        elif step == hs.rank() == 0:
+            with optimizer.no_sync():
+                backward(model)
+        optimizer.step()
+    assert steps_taken(model)[0] == 12.5
+
+
+def test_a_step_in_inference_mode_fills_in_a_missing_gradient(device):
+    model, optimizer = pair(device)
+    model[0].grad = torch.ones_like(model[0]) if hs.rank() else None
+    with torch.inference_mode():
+        optimizer.step()
+    assert steps_taken(model) == [0.5, 0]
 
 
 @pytest.mark.parametrize("op", [hs.Average, hs.Sum])
@@ -110,6 +145,17 @@ def test_a_parameter_that_two_optimizers_step_is_summed_once(device):
         first.step()
         second.step()
     assert steps_taken(model) == [12, 24, 12]
+
+
+@pytest.mark.parametrize("edit", ["assigned", "copied"])
+def test_an_idle_optimizer_does_not_keep_a_gradient_from_being_summed(edit, device):
+    model, _idle = pair(device)
+    optimizer = hs.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=1), op=hs.Sum)
+    model[0].grad = torch.zeros_like(model[0])
+    for _ in range(3):
+        EDITS[edit](model[0], torch.ones_like(model[0]))
+        optimizer.step()
+    assert steps_taken(model) == [6, 0]
 
 
 def test_only_the_optimizer_in_use_sends_and_an_earlier_one_may_come_back(device):
@@ -213,3 +259,13 @@ def test_ranks_that_read_the_same_data_are_told_once(name, schedule, same_steps,
             push(step, rank=0 if step in same_steps else None)(model)
             optimizer.step()
         optimizer.flush()
+
+
+def test_the_last_rank_to_join_is_not_told_that_it_reads_the_same_data(device):
+    model, optimizer = pair(device)
+    with warns("same data", times=0):
+        for _ in range(2 if hs.rank() else 10):
+            optimizer.zero_grad()
+            backward(model)
+            optimizer.step()
+        hs.join()

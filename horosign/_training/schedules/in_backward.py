@@ -11,7 +11,7 @@ from horosign._job.reports import Report, share
 from horosign._torch import Scaling
 from horosign._training.checks import is_audited
 from horosign._training.reducers.average import Averaging, Copies
-from horosign._training.report import RoundReport, StepReport, union
+from horosign._training.report import RoundReport, StepReport, absent, union
 from horosign._training.schedules.base import Schedule
 from horosign.optim._parameters import Entry, gradients_of, select
 
@@ -81,8 +81,12 @@ class InBackward(Schedule[Averaging]):
         sparse = {index: dims for index, dims in pairs if (wanted & ~dense) >> index & 1}
         used = dense | union(1 << index for index in sparse)
         bucketed = dense if options.op in (Average, Sum) and not options.sparse_as_dense else used
+        digests = [rank.digests for rank in all_ranks]
+        if absent(reports, self.replica.members.ranks) is not None:
+            # The last rank to join would find that its data is the same as its own.
+            digests = [{"model": own["model"]} for own in digests]
         try:
-            self.replica.review(rank.digests for rank in all_ranks)
+            self.replica.review(digests)
             if options.op != Average and any(rank.spoilt & used for rank in all_ranks):
                 raise AssertionError(
                     f"gradients that op={OP_NAMES[options.op]} has already reduced would be "
@@ -145,18 +149,19 @@ class InBackward(Schedule[Averaging]):
     def _differing(self) -> int:
         """The parameters whose results have become different on different ranks."""
         replica, label = self.replica, f"the gradients of optimizer {self.replica.number}"
-        reduced = select(replica.entries, replica.ledger.reduced())
-        held = {e.index: e.parameter.grad for e in reduced if e.parameter.grad is not None}
+        reduced, (replaced, changed) = replica.ledger.reduced(), replica.ledger.touched()
+        parameters = ((e.index, e.parameter) for e in select(replica.entries, reduced))
+        held = {index: p.grad for index, p in parameters if p.grad is not None}
         sums = list(zip(held, checksums(held.values()), strict=True))
-        first, *others = (
-            dict(r.content) for r in share(replica.session, replica.members, label, sums)
-        )
+        content = sums, f"{reduced & ~(replaced | changed):x}"
+        said = [r.content for r in share(replica.session, replica.members, label, content)]
+        first, *others = (dict(own) for own, _ in said)
         mask = union(1 << index for own in others for index, _ in own.items() ^ first.items())
-        replaced, changed = (select(entries, mask) for entries in replica.ledger.touched())
         # A new tensor counts as a new gradient. An edit in place may have kept the result in it.
-        self._spoilt |= union(1 << entry.index for entry in changed)
-        # An edit through .data leaves no trace, and a loop that has made one will make more.
-        self._always_compares |= bool(mask) and not (replaced or changed)
+        self._spoilt |= changed & mask
+        # An edit through .data leaves no trace on any rank, and a loop that made one makes more.
+        traced = union(~int(untouched, 16) for _, untouched in said)
+        self._always_compares |= bool(mask & ~traced)
         return mask
 
     def _finish(self, overflow: bool) -> bool:
@@ -192,7 +197,7 @@ class InBackward(Schedule[Averaging]):
                     "inside `with optimizer.skip_synchronize():`"
                 )
             overflow = self._finish(overflow)
-        self.replica.ledger.forget(spares_shared=True)
+        self.replica.ledger.spend()
         self.restart()
         if scaling is not None:
             # The gradients are the same on every rank by now, and so is what this finds.
