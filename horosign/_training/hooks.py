@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from horosign import _log, _torch
 from horosign._job import session
@@ -54,6 +53,7 @@ class GradientHooks:
         # By a parameter's id: the place of its bucket, and the ids that the pass still owes that.
         self._awaited: dict[int, tuple[int, set[int]]] = {}
         self._handles: list[Any] = []
+        self._parameters: list[torch.Tensor] = []
         self._held: list[int] = []
         self._compiled = _Compiled()
         self._owns = schedule.replica.ledger.owns
@@ -63,17 +63,20 @@ class GradientHooks:
         replica = self.schedule.replica
         return replica.options.process_set.process_set_id, replica.number
 
+    def _implementations(self) -> list[int]:
+        """A swap of tensors changes these, and takes the hooks along."""
+        return list(map(_torch.implementation, self._parameters))
+
     def follow(self) -> None:
         """Catch up with parameters that were added, removed or swapped, and take charge of them."""
         replica, hooks = self.schedule.replica, weakref.ref(self)
         replica.ledger.claim()
-        held = [
-            _torch.implementation(p) for g in replica.groups for p in g["params"] if not is_lazy(p)
-        ]
-        if held == self._held and replica.entries is self._followed:
+        is_same = replica.entries is self._followed and self._held == self._implementations()
+        if is_same and replica.parameters.has_members_of(replica.groups):
             return
         replica.refresh()
-        self._held, self._followed, compiled = held, replica.entries, self._compiled
+        self._followed, self._parameters = replica.entries, [e.parameter for e in replica.entries]
+        self._held, compiled = self._implementations(), self._compiled
 
         def hook(parameter: torch.Tensor) -> None:
             if torch.compiler.is_compiling():  # No code of ours can run when such a backward ends.
@@ -82,7 +85,7 @@ class GradientHooks:
                 alive._on_gradient(parameter)
 
         _remove(self._handles)
-        for parameter in (entry.parameter for entry in replica.entries):
+        for parameter in self._parameters:
             is_float = parameter.is_floating_point() or parameter.is_complex()
             if is_float and parameter.is_leaf and not parameter.is_inference():
                 self._handles.append(_torch.hook_gradient(parameter, hook))

@@ -127,3 +127,10 @@ class Ledger:
             elif _version(result.gradient) != result.version:
                 changed |= 1 << entry.index
         return replaced, changed
+
+    def added_to(self) -> int:
+        """After a pass: those whose result has changed just once, and so not been zeroed first."""
+        pairs = ((e.parameter.grad, r) for e, r in zip(self._entries, self._results(), strict=True))
+        return mask_of(
+            [bool(r and g is r.gradient and _version(g) == r.version + 1) for g, r in pairs]
+        )

@@ -98,6 +98,10 @@ class Entry:
         return torch.empty_permuted(self.shape, self.order, dtype=dtype, device=self.device)
 
 
+def _ids(groups: Groups) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in groups]
+
+
 class Parameters:
     def __init__(
         self, names: Mapping[torch.Tensor, str] | None = None, *, takes_signs: bool = True
@@ -108,11 +112,12 @@ class Parameters:
         self._names = names or {}
         self._groups: list[list[int]] = []
 
+    def has_members_of(self, groups: Groups) -> bool:
+        return _ids(groups) == self._groups and all(map(is_lazy, self._lazy))
+
     def refresh(self, groups: Groups) -> bool:
         """Catch up with added, moved or converted parameters, and say whether there were any."""
-        ids = [list(map(id, group["params"])) for group in groups]
-        is_same = ids == self._groups and all(map(is_lazy, self._lazy))
-        if is_same and all(map(Entry.still_fits, self.entries)):
+        if self.has_members_of(groups) and all(map(Entry.still_fits, self.entries)):
             return False
         entries: dict[torch.Tensor, Entry] = {}
         lazy: list[torch.Tensor] = []
@@ -129,7 +134,7 @@ class Parameters:
                     )
         for entry in (entry for entry in entries.values() if entry.parameter.requires_grad):
             entry.require(self._takes_signs)
-        self.entries, self._groups, self._lazy = list(entries.values()), ids, lazy
+        self.entries, self._groups, self._lazy = list(entries.values()), _ids(groups), lazy
         return True
 
     def with_gradients(self) -> int:

@@ -1,5 +1,7 @@
 """What is in `.grad` at `step()` is reduced once and in its own dtype, however it got there."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -114,6 +116,36 @@ def test_a_sum_takes_in_a_new_gradient_and_refuses_one_that_may_hold_its_result(
     with pytest.raises(AssertionError, match="would be reduced again"):
         optimizer.step()
     assert steps_taken(model) == [10, 4]
+
+
+@pytest.mark.parametrize("zeroes", [False, True])
+def test_a_sum_that_synchronize_has_made_may_be_zeroed_but_not_added_to(zeroes, device):
+    model, optimizer = pair(device, op=hs.Sum)
+    backward(model)
+    optimizer.synchronize()
+    if zeroes:
+        model.zero_grad(set_to_none=False)
+    with contextlib.nullcontext() if zeroes else pytest.raises(AssertionError, match="again"):
+        backward(model)
+        optimizer.step()
+    assert steps_taken(model) == [4 * zeroes] * 2
+
+
+def test_an_edit_under_delayed_follows_its_parameter_when_groups_are_reordered(device):
+    model = weights(device, [(9,), (9,)])
+    inner = build("Signum", [{"params": [p]} for p in model])
+    optimizer = hs.DistributedOptimizer(inner, schedule=hs.Delayed())
+    with warns("an edit left"):
+        for step in range(4):
+            if step == 1:
+                model[0].data.add_(1 + hs.rank())
+            if step == 3:
+                optimizer.param_groups.reverse()
+            optimizer.zero_grad()
+            push(step)(model)
+            optimizer.step()
+        optimizer.flush()
+    assert hs.allgather(torch.cat([*model]).detach()[None]).std(0).max() == 0
 
 
 def test_a_parameter_that_is_added_after_backward_brings_its_gradient_along(device):

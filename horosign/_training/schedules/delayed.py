@@ -154,10 +154,11 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
         subject = "edits to the weights"
         self.weights.take_off()
         _kernels.read([edits])
+        planned = self.planned or []  # The groups may have been reordered since.
         for report in reversed(self._share(subject, f"{edits.take():x}")):
-            edited = select(replica.entries, int(report.content, 16))
+            edited = select(planned, int(report.content, 16))
             roots.update(dict.fromkeys(edited, report.ranks[0]))
-        weights = [(e, self.weights.exact(e)) for e in replica.entries if e in roots]
+        weights = [(e, self.weights.exact(e)) for e in planned if e in roots]
         for entry, weight in self._equalize(subject, weights, roots):
             entry.parameter.data.copy_(weight)
             _torch.mark_changed([entry.parameter])

@@ -39,7 +39,8 @@ class InBackward(Schedule[Averaging]):
 
     def pass_ended(self) -> bool:
         ledger, self._was_synchronized = self.replica.ledger, False
-        self._spoilt |= ledger.reduced() & ledger.owned() & self._has_had_round
+        if reduced := ledger.reduced():
+            self._spoilt |= reduced & ledger.owned() & (self._has_had_round | ledger.added_to())
         ledger.forget()
         return True
 
