@@ -73,9 +73,71 @@ class Operation:
         self, index: int, to: int, nbytes: int, kernels: Kernels, stream: int, /
     ) -> None: ...
 
-class Engine:
+# Its text names each rank at fault, with its address, the cause and the remedy.
+class LinkError(RuntimeError): ...
+
+# What carries one engine's bytes over a Mesh. One Engine may take it.
+class Channel: ...
+
+# This process's ZeroMQ links to all that were launched. It outlasts engines and deaths, so its
+# ranks are always those of the launch. Any thread may call; waits release the GIL and answer
+# signals. A thread of its own serves the peers. In a forked child the port and its connections are
+# closed, `close` does nothing, and the other methods but `port` raise RuntimeError.
+class Mesh:
+    # Listens at once. `library` is the file of pyzmq's loaded extension. `address` is numeric, IPv4
+    # or IPv6, with no brackets; "0.0.0.0" and "::" mean every interface. It takes the first free
+    # port from ports[0] to ports[1] inclusive, and (0, 0) is any. `keys` are two secret keys of 32
+    # raw bytes, the same on all ranks: CURVE's server's and its client's. With them all is
+    # encrypted, and engines stage CUDA tensors between ranks whose `hosts` differ.
+    # Raises ValueError for a bad argument, and RuntimeError if it cannot listen.
     def __init__(
-        self, settings: dict[str, Any], mpi: dict[str, Any], kernels: Kernels, /
+        self,
+        library: str,
+        address: str,
+        ports: tuple[int, int],
+        keys: tuple[bytes, bytes] | None,
+        /,
+    ) -> None: ...
+    def port(self) -> int: ...
+    # Once, on all ranks, when all listen. `job` has 1 to 255 bytes, the same on all ranks, and is
+    # new for each launch and restart. Without keys it is the password that keeps strangers out, so
+    # make it random. `peers` has each rank's numeric address and port, this one's too.
+    # Returns when the links to and from every peer work. Raises LinkError within `timeout` seconds
+    # otherwise, and within about 5 if refused. Where that is the cause its text has "the secrets
+    # differ". The mesh has then closed, and has told the text to the peers that it did reach.
+    def connect(
+        self, job: bytes, rank: int, peers: Sequence[tuple[str, int]], timeout: float, /
+    ) -> None: ...
+    # Values of up to 100,000 bytes, in order for each sender and topic. `send` never waits, may go
+    # to this rank itself, and does nothing if `to` has died or closed.
+    def send(self, to: int, topic: str, value: bytes, /) -> None: ...
+    # None after `timeout` seconds, which may be 0. Raises LinkError if `sender` has died or closed
+    # and all that came from it under `topic` has been taken.
+    def receive(self, sender: int, topic: str, timeout: float, /) -> bytes | None: ...
+    # For an engine whose rank i is ranks[i]. All its members give the same `number`, below 2**64,
+    # and none has used it before (ValueError). They need not wait for each other: what comes early
+    # is kept, and what comes after the engine has closed or failed is dropped. The engine fails
+    # with RankDied as soon as a member dies.
+    def channel(self, number: int, ranks: Sequence[int], /) -> Channel: ...
+    # Makes the engines on that channel fail with RankDied and `reason`, on all ranks, now or later.
+    def revoke(self, number: int, reason: str, /) -> None: ...
+    # Ranks whose connection broke or that closed with an error, in the order in which this rank
+    # learnt of it. Each rank learns by itself. A frozen rank, or one behind a cut link, is not
+    # among them. Where only the connection between two living ranks broke, each lists the other.
+    def dead(self) -> list[int]: ...
+    # Delivers what has been sent and says goodbye, for 2 s at most. Call it before any exit, even
+    # os._exit. With an `error` the peers take this for a death, and quote it. Only the first call
+    # counts.
+    def close(self, error: str = "", /) -> None: ...
+
+class Engine:
+    # `transport` is MPI's handles, a channel, or None for a world of one, which needs no library.
+    def __init__(
+        self,
+        settings: dict[str, Any],
+        transport: dict[str, Any] | Channel | None,
+        kernels: Kernels,
+        /,
     ) -> None: ...
     def submit(self, operation: Operation, wake: bool, /) -> None: ...
     def wait(self, operation: Operation, /) -> None: ...

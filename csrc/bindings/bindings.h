@@ -22,8 +22,15 @@ inline Bits bits(Planes planes) {
   return {pointer<Word>(planes.first), pointer<Word>(planes.second)};
 }
 
+// For waits that have released the GIL.
+inline void raise_pending_signals() {
+  const pybind11::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
+}
+
 void bind_kernels(pybind11::module_& module);
 void bind_operation(pybind11::module_& module);
+void bind_mesh(pybind11::module_& module);
 void bind_engine(pybind11::module_& module);
 void bind_process(pybind11::module_& module);
 

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
+#include "bindings/mesh.h"
 #include "transport/mpi.h"
 
 namespace py = pybind11;
@@ -11,13 +12,42 @@ using namespace py::literals;
 namespace horosign {
 namespace {
 
-std::unique_ptr<Engine> make_engine(const py::dict& given, const py::dict& mpi,
+template <typename Field>
+void read(Field& field, const py::object& value) {
+  field = value.cast<Field>();
+}
+
+MpiHandles read_mpi_handles(const py::dict& mpi) {
+  MpiHandles handles;
+  read(handles.library, mpi["library"]);
+  read(handles.handle_bytes, mpi["handle_bytes"]);
+  read(handles.status_bytes, mpi["status_bytes"]);
+  read(handles.communicator, mpi["communicator"]);
+  read(handles.byte_type, mpi["byte_type"]);
+  read(handles.any_source, mpi["any_source"]);
+  read(handles.max_tag, mpi["max_tag"]);
+  return handles;
+}
+
+// Adds to the settings what the transport knows of the ranks.
+std::unique_ptr<Transport> take_transport(const py::object& given, Settings& settings) {
+  if (py::isinstance<py::dict>(given)) return mpi_transport(read_mpi_handles(given));
+  if (given.is_none()) {
+    if (settings.size() > 1) throw std::invalid_argument("several ranks need a transport");
+    return std::make_unique<NoPeers>();
+  }
+  auto& channel = given.cast<UntakenChannel&>();
+  if (!channel.transport || channel.addresses.size() != settings.hosts.size()) {
+    throw std::invalid_argument("a channel serves one engine, which has as many ranks as it");
+  }
+  settings.addresses = channel.addresses;
+  settings.encrypts = channel.encrypts;
+  return std::move(channel.transport);
+}
+
+std::unique_ptr<Engine> make_engine(const py::dict& given, const py::object& given_transport,
                                     const Kernels& kernels) {
   Settings settings;
-  MpiHandles handles;
-  const auto read = [](auto& field, const py::object& value) {
-    field = value.cast<std::remove_reference_t<decltype(field)>>();
-  };
   read(settings.rank, given["rank"]);
   read(settings.hosts, given["hosts"]);
   read(settings.fusion_bytes, given["fusion_bytes"]);
@@ -27,19 +57,8 @@ std::unique_ptr<Engine> make_engine(const py::dict& given, const py::dict& mpi,
   read(settings.log_warnings, given["log_warnings"]);
   read(settings.log_time, given["log_time"]);
   settings.gpu_transport = static_cast<GpuTransport>(given["gpu_transport"].cast<int>());
-  read(handles.library, mpi["library"]);
-  read(handles.handle_bytes, mpi["handle_bytes"]);
-  read(handles.status_bytes, mpi["status_bytes"]);
-  read(handles.communicator, mpi["communicator"]);
-  read(handles.byte_type, mpi["byte_type"]);
-  read(handles.any_source, mpi["any_source"]);
-  read(handles.max_tag, mpi["max_tag"]);
-  return std::make_unique<Engine>(settings, mpi_transport(handles), kernels, nccl::loaded_api);
-}
-
-void raise_pending_signals() {
-  const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  std::unique_ptr<Transport> transport = take_transport(given_transport, settings);
+  return std::make_unique<Engine>(settings, std::move(transport), kernels, nccl::loaded_api);
 }
 
 // A signal's exception could come between a returned list and its being stored.

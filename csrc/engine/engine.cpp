@@ -116,6 +116,8 @@ Clock::duration Engine::drive() {
   const Clock::duration cpu_before = transferring ? thread_cpu_time() : 0s;
   std::vector<OperationPtr> ended;
   pace_ = member_->cycle(std::move(orders), ended);
+  // Before failed operations are handed back, since their owners may then restore the tensors.
+  if (member_->closed()) transport_->close();
   // The first poll after a sleep may be long only because the caches are cold.
   const bool is_long = transferring && thread_cpu_time() - cpu_before > kLongCycle;
   const Clock::time_point now = Clock::now();

@@ -32,7 +32,7 @@ Lane GpuLanes::lane(Transport& transport) const {
 
 // Every member comes to the same choice from the same offers.
 void GpuLanes::choose(Group& group, const std::vector<int>& ranks, int position) {
-  std::string no_library, shared_gpu;
+  std::string no_library, shared_gpu, in_the_clear;
   std::map<GpuTransport, int> wishes;
   std::map<std::string, int> users;
   for (size_t i = 0; i < ranks.size(); ++i) {
@@ -43,13 +43,19 @@ void GpuLanes::choose(Group& group, const std::vector<int>& ranks, int position)
     }
     const auto [user, is_first] = users.emplace(offer.gpu, ranks[i]);
     if (!is_first) shared_gpu = rank_list({user->second, ranks[i]}) + " share a GPU";
+    if (settings_.encrypts && settings_.hosts[ranks[i]] != settings_.hosts[ranks[0]]) {
+      in_the_clear =
+          "HOROSIGN_SECRET is set, and NCCL would send in the clear between the hosts of " +
+          rank_list({ranks[0], ranks[i]});
+    }
   }
+  const std::string& unfit = in_the_clear.empty() ? no_library : in_the_clear;
   if (wishes.count(GpuTransport::Nccl)) {
     // A shared GPU is left for NCCL to judge, as it accepts one under NCCL_HOSTID.
     const std::string obstacle =
         wishes.count(GpuTransport::Mpi)
             ? "rank " + std::to_string(wishes[GpuTransport::Mpi]) + " has it set to mpi"
-            : no_library;
+            : unfit;
     group.route.over_nccl = obstacle.empty();
     if (!group.route.over_nccl) {
       group.route.refusal = "HOROSIGN_GPU_TRANSPORT is nccl, but " + obstacle +
@@ -57,13 +63,15 @@ void GpuLanes::choose(Group& group, const std::vector<int>& ranks, int position)
     }
     return;
   }
-  const std::string obstacle = no_library.empty() ? shared_gpu : no_library;
+  const std::string obstacle = unfit.empty() ? shared_gpu : unfit;
   group.route.over_nccl = obstacle.empty() && !wishes.count(GpuTransport::Mpi);
   if (group.route.over_nccl) return;
   group.route.transport = staged_.get();
   if (position == 0 && !wishes.count(GpuTransport::Mpi)) {
-    warn(settings_, "CUDA tensors travel through pinned memory and MPI, not NCCL, because " +
-                        obstacle + "; HOROSIGN_GPU_TRANSPORT=mpi chooses this without a warning");
+    const std::string carrier = settings_.addresses.empty() ? "MPI" : "ZeroMQ";
+    warn(settings_, "CUDA tensors travel through pinned memory and " + carrier +
+                        ", not NCCL, because " + obstacle +
+                        "; HOROSIGN_GPU_TRANSPORT=mpi chooses this without a warning");
   }
 }
 

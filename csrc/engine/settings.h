@@ -37,6 +37,8 @@ enum class GpuTransport : uint8_t { Auto, Nccl, Mpi };
 struct Settings {
   int rank = 0;
   std::vector<std::string> hosts{"localhost"};  // By rank.
+  std::vector<std::string> addresses;           // By rank, where the transport knows them.
+  bool encrypts = false;  // Whether the transport does, so that nothing may go round it.
   size_t fusion_bytes = 16 << 20;
   double stall_warning_seconds = 60;  // 0 is never.
   double stall_shutdown_seconds = 0;  // 0 is never.

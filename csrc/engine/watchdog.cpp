@@ -42,10 +42,10 @@ bool Watchdog::tick(Clock::time_point now) {
 std::vector<int> Watchdog::watch(const std::set<int>& ranks) {
   for (auto& [rank, ticks] : silent_ticks_) {
     if (++ticks * tick_seconds_ < settings_.timeout_seconds) continue;
+    const std::string at = settings_.addresses.empty() ? "" : " at " + settings_.addresses.at(rank);
     throw Fatal(Failure::RankLost,
-                rank_on_host(settings_, rank) +
-                    " does not answer: its engine has been silent for " +
-                    number_text(settings_.timeout_seconds) +
+                rank_on_host(settings_, rank) + " does not answer: its engine" + at +
+                    " has been silent for " + number_text(settings_.timeout_seconds) +
                     " s (HOROSIGN_TIMEOUT_SECONDS), so the process is frozen or the link to it is "
                     "cut; check that host and its network");
   }

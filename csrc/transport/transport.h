@@ -1,4 +1,4 @@
-// Moving bytes between ranks. MPI and NCCL both stand behind this.
+// Moving bytes between ranks. MPI, ZeroMQ and NCCL all stand behind this.
 #pragma once
 
 #include <cstddef>
@@ -79,8 +79,18 @@ class Transport {
   virtual Builtins* builtins() { return nullptr; }
   // Throws if something failed in the background.
   virtual void check() {}
+  // Its engine has ended. One that moves bytes unasked leaves the transfers' memory alone now.
+  virtual void close() {}
 
   Traffic traffic;
+};
+
+// For a world of one, which needs no library.
+class NoPeers final : public Transport {
+ public:
+  std::unique_ptr<Transfer> start(const Round&, Tag) override {
+    throw std::logic_error("a world of one has nobody to exchange with");
+  }
 };
 
 }  // namespace horosign

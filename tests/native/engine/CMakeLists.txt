@@ -15,7 +15,7 @@ add_subdirectory(${csrc}/kernels kernels EXCLUDE_FROM_ALL)
 file(GLOB engine CONFIGURE_DEPENDS
      ${csrc}/transport/*.cpp ${csrc}/collectives/*.cpp ${csrc}/engine/*.cpp)
 file(GLOB tests CONFIGURE_DEPENDS test_*.cpp fake_*.cpp)
-list(APPEND tests check.cpp job.cpp task.cpp fuzz_decoder.cpp)
+list(APPEND tests check.cpp job.cpp loopback.cpp task.cpp fuzz_decoder.cpp)
 foreach(group engine tests)
   set_source_files_properties(${${group}} PROPERTIES UNITY_GROUP ${group})
 endforeach()

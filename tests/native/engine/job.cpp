@@ -38,11 +38,14 @@ Job::Job(int size, GpuTransport transport) : settings(size), nccl(size, fake_ncc
 void Job::run(const std::function<void(const Rank&)>& program, bool ends_in_fault) {
   const int size = static_cast<int>(settings.size());
   FakeNetwork network(size);
+  if (setting("OVER_ZMQ", 0) && !loopback_) loopback_.emplace(size).connect();
+  ++runs_;
   std::vector<std::unique_ptr<Engine>> engines(size);
   std::vector<std::thread> threads;
   for (int rank = 0; rank < size; ++rank) {
     threads.emplace_back([&, rank] {
-      engines[rank] = std::make_unique<Engine>(settings[rank], network.transport(rank),
+      auto transport = loopback_ ? loopback_->channel(rank, runs_) : network.transport(rank);
+      engines[rank] = std::make_unique<Engine>(settings[rank], std::move(transport),
                                                cpu::portable_kernels(), nccl[rank]);
       Engine& engine = *engines[rank];
       program({rank, size, engine, *gpus[rank]});

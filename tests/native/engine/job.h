@@ -4,6 +4,7 @@
 #include "engine/engine.h"
 #include "fake_gpu.h"
 #include "fake_network.h"
+#include "loopback.h"
 
 namespace horosign::testing {
 
@@ -17,7 +18,8 @@ struct Rank {
   std::vector<int> everyone() const;
 };
 
-// Each rank has a GPU of its own and finds NCCL, unless a test changes that before `run`.
+// Each rank has a GPU of its own and finds NCCL, unless a test changes that before `run`. The
+// engines talk over a FakeNetwork, or over ZeroMQ if the variable OVER_ZMQ is 1.
 struct Job {
   explicit Job(int size, GpuTransport transport = GpuTransport::Auto);
 
@@ -28,6 +30,10 @@ struct Job {
   std::vector<Settings> settings;
   std::vector<FakeGpu*> gpus;
   std::vector<NcclFinder> nccl;
+
+ private:
+  std::optional<Loopback> loopback_;  // It lasts from run to run, as a process's mesh does.
+  uint64_t runs_ = 0;
 };
 
 }  // namespace horosign::testing

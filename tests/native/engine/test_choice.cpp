@@ -60,6 +60,23 @@ TEST(forcing_nccl_leaves_a_shared_gpu_to_nccl) {
   check_route(with_a_shared_gpu(GpuTransport::Nccl), true);
 }
 
+Job with_a_secret(std::vector<std::string> hosts, GpuTransport transport) {
+  Job job(3, transport);
+  for (Settings& settings : job.settings) {
+    settings.hosts = hosts;
+    settings.addresses.assign(3, "an address");
+    settings.encrypts = true;
+  }
+  return job;
+}
+
+TEST(a_secret_keeps_nccl_inside_a_host) {
+  check_route(with_a_secret({"a", "a", "a"}, GpuTransport::Auto), true);
+  check_route(with_a_secret({"a", "b", "a"}, GpuTransport::Auto), false);
+  check_refusal(with_a_secret({"a", "a", "b"}, GpuTransport::Nccl),
+                "HOROSIGN_SECRET is set, and NCCL would send in the clear");
+}
+
 TEST(forcing_nccl_where_it_cannot_serve_is_an_error) {
   Job lacking(3, GpuTransport::Nccl), divided(3, GpuTransport::Nccl);
   lacking.nccl[2] = no_nccl;
