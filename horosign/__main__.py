@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import secrets
+import socket
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -19,6 +22,8 @@ from horosignrun import _mpi
 from horosignrun._errors import Refusal
 
 _SECONDS = 60
+_BARRIER = "import horosign as hs; hs.init(); assert hs.size() == 2; hs.barrier()"
+_OF_A_JOB = re.compile("HOROSIGN|HOROVOD_|TORCHELASTIC_")
 
 
 class _Finding(NamedTuple):
@@ -28,12 +33,11 @@ class _Finding(NamedTuple):
     needed: bool = True
 
 
-def _probe(launcher: list[str]) -> tuple[int, str, str] | str:
-    """The world's size, thread level and library; or what went wrong. A broken MPI aborts."""
+def _run(command: list[str], environment: dict[str, str]) -> subprocess.CompletedProcess[str] | str:
     try:
-        done = subprocess.run(
-            [*launcher, sys.executable, "-c", PROBE],
-            env={n: value for n, value in os.environ.items() if n != "HOROSIGN_MIN_NP"},
+        return subprocess.run(
+            command,
+            env=environment,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -42,10 +46,22 @@ def _probe(launcher: list[str]) -> tuple[int, str, str] | str:
         )
     except subprocess.TimeoutExpired:
         return f"no answer in {_SECONDS} s"
+
+
+def _complaint(done: subprocess.CompletedProcess[str]) -> str:
+    errors = re.findall(r"^(?:[\w.]+Error|horosignrun): .*", done.stderr, re.MULTILINE)
+    return errors[-1] if errors else done.stderr.strip()[-300:] or f"status {done.returncode}"
+
+
+def _probe(launcher: list[str]) -> tuple[int, str, str] | str:
+    """The world's size, thread level and library; or what went wrong. A broken MPI aborts."""
+    environment = {n: value for n, value in os.environ.items() if n != "HOROSIGN_MIN_NP"}
+    done = _run([*launcher, sys.executable, "-c", PROBE], environment)
+    if isinstance(done, str):
+        return done
     if done.returncode == 0 and (match := re.search(r"probe\|(\d+)\|(\w+)\|(.*)", done.stdout)):
         return int(match[1]), match[2], " ".join(match[3].split())
-    errors = re.findall(r"^(?:\w+Error|horosignrun): .*", done.stderr, re.MULTILINE)
-    return errors[-1] if errors else done.stderr.strip()[-300:]
+    return _complaint(done)
 
 
 def _mpi_findings() -> Iterator[_Finding]:
@@ -79,6 +95,42 @@ def _mpi_findings() -> Iterator[_Finding]:
     yield _optional("ULFM", mpirun.has_ulfm() and "ranks can outlive a dead one", "none", remedy)
 
 
+def _zeromq_findings() -> Iterator[_Finding]:
+    remedy = "run `pip install --upgrade --only-binary pyzmq pyzmq`"
+    try:
+        import zmq
+    except ImportError as error:
+        yield _Finding("ZeroMQ", f"cannot be loaded: {error}", remedy)
+        return
+    yield _Finding("ZeroMQ", f"{zmq.zmq_version()}, through pyzmq {zmq.__version__}")
+    has_curve = zmq.has("curve")
+    yield _optional("CURVE", has_curve and "HOROSIGN_SECRET can encrypt", "none", remedy)
+    if failure := _pair_over_zeromq(has_curve):
+        remedy = "torch must have torch.distributed, and loopback must be up"
+        yield _Finding("two ranks", f"failed: {failure}", remedy)
+    else:
+        yield _Finding("two ranks", "found each other through torch's store")
+
+
+def _pair_over_zeromq(has_secret: bool) -> str:
+    """What went wrong with two ranks on loopback, whatever job this shell is set up for."""
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    environment = {n: v for n, v in os.environ.items() if not _OF_A_JOB.match(n)}
+    environment |= {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    environment |= {"HOROSIGN_TRANSPORT": "zmq", "HOROSIGN_TIMEOUT_SECONDS": str(_SECONDS / 2)}
+    if has_secret:
+        environment["HOROSIGN_SECRET"] = secrets.token_hex()
+
+    def rank(number: int) -> str:
+        place = {"RANK": str(number), "LOCAL_RANK": str(number)}
+        done = _run([sys.executable, "-c", _BARRIER], environment | place)
+        return done if isinstance(done, str) else _complaint(done) if done.returncode else ""
+
+    with ThreadPoolExecutor(2) as pool:
+        return max(pool.map(rank, range(2)), key=bool)
+
+
 def _optional(topic: str, found: str | bool, absent: str, remedy: str) -> _Finding:
     return _Finding(topic, str(found or absent), "" if found else remedy, needed=False)
 
@@ -102,18 +154,29 @@ def _kernel_findings() -> Iterator[_Finding]:
     yield _optional("NCCL", found, "none", remedy)
 
 
-def main() -> int:
-    """Print the report. The status is 1 if something is missing that every job needs."""
-    print(f"horosign {version('horosign')}, Python {sys.version.split()[0]} at {sys.executable}\n")
-    status = 0
-    findings = [_Finding("PyTorch", torch.__version__), *_mpi_findings(), *_kernel_findings()]
+def _show(title: str, findings: Iterable[_Finding]) -> bool:
+    """Print one part of the report. Returns whether all that it needs is there."""
+    print(f"\n{title}")
+    is_complete = True
     for finding in findings:
-        print(f"[{' ' if finding.remedy else 'X'}] {finding.topic:<13} {finding.found}")
+        print(f"[{' ' if finding.remedy else 'X'}] {finding.topic:<13} {finding.found}", flush=True)
         if finding.remedy:
             print(f"    {'remedy' if finding.needed else 'optional':<13} {finding.remedy}")
-            status |= finding.needed
-    return status
+            is_complete &= not finding.needed
+    return is_complete
+
+
+def main(needs_mpi: bool) -> int:
+    """Print the report. The status is 1 if no job can start, or none of horosignrun's if asked."""
+    print(f"horosign {version('horosign')}, Python {sys.version.split()[0]} at {sys.executable}")
+    computes = _show("For any job", [_Finding("PyTorch", torch.__version__), *_kernel_findings()])
+    has_zeromq = _show("To start with torchrun", _zeromq_findings())
+    has_mpi = _show("To start with horosignrun or mpirun", _mpi_findings())
+    ways = ["python"] + ["torchrun"] * has_zeromq + ["horosignrun"] * has_mpi
+    if computes:
+        print(f"\nJobs can start with: {', '.join(ways)}")
+    return 0 if computes and (has_mpi or (has_zeromq and not needs_mpi)) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(needs_mpi=sys.argv[1:] == ["--needs-mpi"]))

@@ -35,6 +35,13 @@ def never_compiled(function: _Function) -> _Function:
     return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 
+def default_store() -> Any:
+    """The store of torch.distributed's default group, or None if that is not up."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.distributed_c10d._get_default_store()
+    return None
+
+
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)

@@ -73,7 +73,7 @@ def run(
     if not callable(func):
         raise ValueError(f"func must be callable, not {type(func).__name__}")
     if use_gloo and use_mpi:
-        raise ValueError("give use_gloo or use_mpi, not both; horosign always uses MPI")
+        raise ValueError("give use_gloo or use_mpi, not both; run() always uses MPI")
     values = {
         "--num-proc": _either(
             "num_proc", np if num_proc == 1 and np is not None else num_proc, "np", np

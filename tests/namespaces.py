@@ -15,6 +15,7 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -40,6 +41,11 @@ def _run(command: Sequence[Word], script: str = "") -> str:
     return done.stdout
 
 
+def unused_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
+
+
 @functools.cache
 def unavailable() -> str | None:
     """Why no cluster can be made here, as a reason to skip; None if one can."""
@@ -61,6 +67,10 @@ class Host:
         # Entering a mount namespace moves a process to its root, so the directory is set again.
         enter = f'exec nsenter -t {self._holder} --net --uts --mount env -C "$(pwd -P)" "$@"'
         return ["sh", "-c", enter, "sh", *map(str, command)]
+
+    def namespaces(self) -> list[str]:
+        """The files by which a process of one thread can move here with `setns`."""
+        return [f"/proc/{self._holder}/ns/{kind}" for kind in ("net", "uts", "mnt")]
 
     def shell(self, script: str) -> str:
         """Run a short shell script here, and return what it printed."""

@@ -4,13 +4,14 @@ import json
 
 import pytest
 
+import by_hand
 import namespaces
 from jobs import run, with_torch
 
 ELEMENTS = 12_000_000
 
 SCRIPT = f"""
-import json, sys, pathlib, torch, horosign as hs
+import json, os, pathlib, torch, horosign as hs
 
 def counts():
     hs.barrier()
@@ -23,14 +24,14 @@ hs.init()
 sets = {{2: hs.add_process_set([0, 1]), 3: hs.global_process_set}}
 tensor, spent = torch.ones({ELEMENTS}), {{}}
 hs.allgather(tensor[:100_000])  # Opens every connection.
-for size, exchange, abstain, _ in json.loads(sys.argv[1]):
+for size, exchange, abstain, _ in json.loads(os.environ["COSTS"]):
     before, within = counts(), dict(process_set=sets[size])
     if sets[size].included() and exchange == "fp32":
         hs.allreduce_(tensor, **within)
     elif sets[size].included():
         hs.majority_vote_(tensor, exchange=exchange, abstain=abstain, **within)
     spent[str((size, exchange, abstain))] = [b - a for a, b in zip(before, counts())]
-pathlib.Path(sys.argv[2], str(hs.rank())).write_text(json.dumps(spent))
+pathlib.Path(str(hs.rank())).write_text(json.dumps(spent))
 """
 
 # Ranks, exchange, abstain, and the bits that a rank sends for an element.
@@ -45,17 +46,22 @@ COSTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def spent_by_rank(tmp_path_factory):
+@pytest.fixture(scope="module", params=["mpi", "zmq", "zmq with a secret"])
+def spent_by_rank(request, tmp_path_factory):
     if reason := namespaces.unavailable():
         pytest.skip(reason)
     folder = tmp_path_factory.mktemp("bytes")
-    with namespaces.cluster(3) as hosts:
+    with namespaces.cluster(3) as hosts, by_hand.Job(folder) as job:
         hosts.keep_packet_order()
-        command = [*with_torch(), "-c", SCRIPT, json.dumps(COSTS), folder]
-        job = run(hosts.horosignrun(command, flags=["--comm-info"]))
-    assert job.returncode == 0, job.stderr
-    assert job.stderr.count("this rank's communication") == 1
+        if request.param == "mpi":
+            command = ["env", f"COSTS={json.dumps(COSTS)}", *with_torch(), "-c", SCRIPT]
+            done = run(hosts.horosignrun(command, flags=["--comm-info"]), cwd=folder)
+            assert done.returncode == 0, done.stderr
+            assert done.stderr.count("this rank's communication") == 1
+        else:
+            secret = "open sesame" if "secret" in request.param else None
+            for rank in job.ranks(SCRIPT, hosts, COSTS=json.dumps(COSTS), HOROSIGN_SECRET=secret):
+                rank.succeeds()
     return [json.loads((folder / str(rank)).read_text()) for rank in range(3)]
 
 

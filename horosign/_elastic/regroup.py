@@ -27,8 +27,8 @@ def regroup() -> int:
     fault = old.fault()
     if isinstance(fault, RankLostError) and not settings.min_np:
         raise RankLostError(
-            f"{fault}. Only `horosignrun --min-np` lets elastic.run go on without a dead rank, and "
-            "--max-restarts starts a failed job again"
+            f"{fault}. Only `horosignrun --min-np`, or HOROSIGN_MIN_NP without MPI, lets "
+            "elastic.run go on without a dead rank; --max-restarts starts a failed job again"
         ) from None
     too_late = RankLostError(
         f"{fault or 'elastic.run is starting over'}; {HOPELESS}, as the living ranks did not all "

@@ -40,8 +40,8 @@ def run(
 
     Every rank calls the result. It syncs the state from rank 0 and calls `func`. On a
     `HorosignError` it builds the engine again, restores the state, calls `state.on_reset()` and
-    starts over; under `horosignrun --min-np` that is without the ranks that have died, so `rank()`
-    and `size()` may change. `HostsUpdatedInterrupt` does the same without the restore.
+    starts over; with HOROSIGN_MIN_NP (`--min-np`) that is without the ranks that have died, so
+    `rank()` and `size()` may change. `HostsUpdatedInterrupt` does the same without the restore.
 
     `MismatchError` and `NonFiniteError` pass through, and so does the third failure with neither
     a commit nor a lost rank in between. Past HOROSIGN_RESET_LIMIT it raises `RuntimeError`.

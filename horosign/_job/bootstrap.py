@@ -1,12 +1,18 @@
-"""What a job needs from whatever has started it. mpi.py is one implementation."""
+"""What a job needs from whatever has started it. choice.py picks an implementation."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
+from horosign import _core
+from horosign._job.settings import Settings
+
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+# For the threads and atexit functions of a rank that exits with a failing status.
+CLEANUP_SECONDS = 5
 
 
 class Bootstrap(Protocol):
@@ -16,13 +22,13 @@ class Bootstrap(Protocol):
     size: int
     survives_deaths: bool  # Whether the launcher lets the others live when a rank dies.
 
-    def connect(self, comm: Intracomm | Sequence[int] | None) -> Group:
+    def connect(self, comm: Intracomm | Sequence[int] | None, settings: Settings) -> Group:
         """A new group of the ranks that `init` was given, or of all that live. They all call it."""
 
     def abandon(self, status: int) -> None:
         """Have the exit that is under way end soon and with `status`, waiting for no rank."""
 
-    def abort(self) -> NoReturn:
+    def abort(self, cause: str) -> NoReturn:
         """Exit now, so that the job ends or, if it survives deaths, learns of this one."""
 
     def close(self) -> None:
@@ -34,6 +40,7 @@ class Group(Protocol):
 
     rank: int
     size: int
+    explains_deaths: bool  # Whether the engine's own error says who has died, and how.
 
     def hosts(self) -> list[str]:
         """Each rank's host, by a name that no other host has. All ranks call it."""
@@ -44,7 +51,7 @@ class Group(Protocol):
     def ranks_of(self, comm: Intracomm) -> list[int]:
         """The members of a user's communicator, in order; negative for those outside the group."""
 
-    def transport(self) -> dict[str, Any]:
+    def transport(self) -> dict[str, Any] | _core.Channel | None:
         """What the engine builds its transport from. All ranks call it, and return together."""
 
     def dead_ranks(self) -> list[int]:
@@ -58,3 +65,15 @@ class Group(Protocol):
 
     def close(self) -> None:
         """Release the group, after its engine has closed without a fault."""
+
+
+def listed_ranks(comm: object, rank: int, size: int) -> list[int]:
+    """`init`'s `comm`, if it is no communicator, as checked on `rank`. Empty stands for all."""
+    if comm is not None and (isinstance(comm, str) or not isinstance(comm, Sequence)):
+        raise ValueError(f"comm is {comm!r}; pass an mpi4py communicator or a list of ranks")
+    ranks = list(comm or ())
+    if len(set(ranks)) < len(ranks) or not set(ranks) <= set(range(size)):
+        raise ValueError(f"comm is {ranks}; list distinct ranks from 0 to {size - 1}")
+    if ranks and rank not in ranks:
+        raise ValueError(f"rank {rank} is not in comm={ranks}; only those ranks call init()")
+    return ranks

@@ -91,8 +91,8 @@ def exit_status(code: object) -> int:
     return code & 0xFF if isinstance(code, int) else int(code is not None)
 
 
-def is_watching() -> bool:
-    return _bootstrap is not None
+def is_watching(bootstrap: Bootstrap) -> bool:
+    return _bootstrap is bootstrap
 
 
 def watch(bootstrap: Bootstrap, leave: Callable[[], None], abandon: Callable[[], None]) -> None:
@@ -129,7 +129,7 @@ def end_job(error: BaseException) -> NoReturn:
         sys.stderr.flush()
         time.sleep(0.2)  # MPICH's mpirun drops the output that it has not read by an abort.
     finally:
-        _bootstrap.abort()
+        _bootstrap.abort(f"{type(error).__name__}: {error}")
 
 
 @contextlib.contextmanager

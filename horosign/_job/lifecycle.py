@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Literal
 
 from horosign import _core, _log
 from horosign._errors import HorosignError, MismatchError
-from horosign._job import exits, mpi, session, stats
+from horosign._job import choice, exits, session, stats
 from horosign._job.bootstrap import Bootstrap, Group
 from horosign._job.process_sets import ProcessSet, register_at_init, unregister_all
 from horosign._job.session import Session
@@ -41,11 +41,12 @@ def init(
     comm: Intracomm | Sequence[int] | None = None,
     process_sets: Sequence[ProcessSet] | Literal["dynamic"] | None = None,
 ) -> None:
-    """Start MPI and the engine. Every rank calls it; a repeat call does nothing.
+    """Find the other ranks and start the engine. Every rank calls it; a repeat call does nothing.
 
-    `comm` limits the job to some ranks: a list of MPI's world ranks, or an mpi4py communicator.
-    Without a launcher the job is this process alone. Raises `HorosignError` if there is no MPI, or
-    if a launcher started several processes that MPI does not see as one job.
+    Under horosignrun or mpirun the job runs over MPI. Under torchrun, with its variables set, or
+    with torch.distributed up, it runs over ZeroMQ. Without a launcher it is this process alone.
+    `comm` limits the job to some ranks: a list of the launcher's ranks, or an mpi4py communicator.
+    Raises `HorosignError` if a launcher started several processes that cannot find each other.
     """
     with _lock:
         if session.active is not None:
@@ -60,22 +61,16 @@ def init(
         with exits.stall_checks_of_init(settings):
             bootstrap = _start(settings)
             close_last_session()
-            open_session(bootstrap.connect(comm), sets, settings)
+            open_session(bootstrap.connect(comm, settings), sets, settings)
         if ignored := ignored_variables(os.environ):
             _log.warn(f"these variables have no effect here: {', '.join(ignored)}")
 
 
 def _start(settings: Settings) -> Bootstrap:
-    bootstrap = mpi.start(_leave)
-    if not exits.is_watching():
+    bootstrap = choice.start(settings, _leave)
+    if not exits.is_watching(bootstrap):
         exits.watch(bootstrap, _leave, _abandon)
         os.register_at_fork(after_in_child=_in_child)
-    if settings.min_np and not bootstrap.survives_deaths:
-        raise HorosignError(
-            "HOROSIGN_MIN_NP is set, but MPI was started without ULFM, its fault tolerance, so "
-            "no rank would outlive another; start the job with `horosignrun --min-np` on Open "
-            "MPI 5, or unset the variable and use --max-restarts with checkpoints"
-        )
     return bootstrap
 
 
@@ -157,7 +152,7 @@ def _leave() -> None:
         if (last := _last) is not None:
             _outwait(last)
         fault: BaseException | None = close_last_session()
-        if last is not None and last.dead_ranks():
+        if last is not None and choice.chosen().survives_deaths and last.dead_ranks():
             fault = None  # This rank has done its part; the launcher counts how many have.
     except BaseException as interrupt:
         fault = interrupt

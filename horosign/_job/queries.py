@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from horosign import _core, _kernels
-from horosign._job import mpi, session
+from horosign._job import choice, session
 from horosign._job.session import Session
 
 
@@ -56,9 +56,9 @@ def is_homogeneous() -> bool:
 
 
 def mpi_threads_supported() -> bool:
-    """Whether a script may use mpi4py while the engine runs."""
+    """Whether a script may use mpi4py while the engine runs. False over ZeroMQ."""
     session.current()
-    return mpi.serves_all_threads()
+    return choice.allows_mpi4py()
 
 
 def nccl_built() -> int:
@@ -70,8 +70,13 @@ def nccl_built() -> int:
 
 
 def mpi_built() -> bool:
-    """True: MPI carries control, and the bytes of CPU tensors."""
+    """True: every installation can use an MPI that it finds."""
     return True
+
+
+def mpi_enabled() -> bool:
+    """True unless `init()` has chosen ZeroMQ."""
+    return not choice.is_zeromq()
 
 
 def _never() -> bool:
@@ -79,5 +84,4 @@ def _never() -> bool:
     return False
 
 
-mpi_enabled = mpi_built
 gloo_built = gloo_enabled = ddl_built = ccl_built = rocm_built = _never

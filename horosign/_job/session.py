@@ -311,7 +311,8 @@ class Session:
         return fault and self._error(*fault)
 
     def _error(self, failure: int, text: str) -> HorosignError:
-        if _ERRORS[failure] is RankLostError and (dead := self.dead_ranks()):
+        is_vague = _ERRORS[failure] is RankLostError and not self.group.explains_deaths
+        if is_vague and (dead := self.dead_ranks()):
             text = self.obituary(dead)
         return _ERRORS[failure](text)
 

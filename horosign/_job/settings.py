@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from horosign._job.addresses import parsed
+
 LOG_LEVELS = ("trace", "debug", "info", "warning", "error", "fatal")
 GPU_TRANSPORTS = ("auto", "nccl", "mpi")  # In the order of the engine's GpuTransport.
+TRANSPORTS = ("auto", "mpi", "zmq")
+SECRET = "HOROSIGN_SECRET"  # Read only where the keys are made, so that no record holds it.
 
 _MAX_FUSION_BYTES = 1 << 34
 _MAX_SECONDS = 10**9
@@ -27,6 +32,11 @@ class Settings:
     comm_info: bool
     min_np: int  # 0: the job ends with its first dead rank.
     reset_limit: int | None
+    transport: str
+    interface: str | None
+    ports: tuple[int, int]  # The first and the last. (0, 0) is any.
+    address: str | None
+    outer_port: int  # Where a port mapping shows the first of `ports`. 0: it keeps their numbers.
 
 
 class _Variables:
@@ -61,6 +71,36 @@ class _Variables:
         return bool(self.choice(suffix, "0", ("0", "1", "false", "true", "no", "yes")) % 2)
 
 
+def _ports(variables: _Variables) -> tuple[int, int]:
+    name, text = variables.find("PORTS")
+    if not name:
+        return 0, 0
+    if match := re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", text):
+        first, last = int(match[1]), int(match[2] or match[1])
+        if 0 < first <= last < 1 << 16:
+            return first, last
+    raise ValueError(
+        f"{name} is {text!r}; set it to a range such as 29600-29607, with a port for each rank of "
+        "a host"
+    )
+
+
+def _address(variables: _Variables, ports: tuple[int, int]) -> tuple[str | None, int]:
+    name, text = variables.find("ADDRESS")
+    if not name:
+        return None, 0
+    if parsed(text) is not None:
+        return text, 0
+    if match := re.fullmatch(r"(?:([\w.-]+)|\[([\da-fA-F:.]+)\])(?::(\d{1,5}))?", text):
+        port = int(match[3] or 0)
+        if match[3] is None or (ports[0] and 0 < port < (1 << 16) - (ports[1] - ports[0])):
+            return match[1] or match[2], port
+    raise ValueError(
+        f"{name} is {text!r}; set it to a host, or to host:port if that port is mapped to the "
+        "first of HOROSIGN_PORTS"
+    )
+
+
 def read_settings(environ: Mapping[str, str]) -> Settings:
     variables = _Variables(environ)
     checks_stalls = not variables.switch("STALL_CHECK_DISABLE")
@@ -68,6 +108,8 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
     shutdown = variables.number("STALL_SHUTDOWN_TIME_SECONDS", 0, 0, _MAX_SECONDS)
     timeline = variables.find("TIMELINE")[1]
     reset_limit = int(variables.number("RESET_LIMIT", -1, 0, 10**9))
+    ports = _ports(variables)
+    address, outer_port = _address(variables, ports)
     return Settings(
         fusion_bytes=int(variables.number("FUSION_THRESHOLD", 16 << 20, 0, _MAX_FUSION_BYTES)),
         stall_warning_seconds=warning if checks_stalls else 0,
@@ -83,4 +125,9 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
         comm_info=variables.switch("COMM_INFO"),
         min_np=int(variables.number("MIN_NP", 0, 0, 10**9)),
         reset_limit=None if reset_limit < 0 else reset_limit,
+        transport=TRANSPORTS[variables.choice("TRANSPORT", "auto", TRANSPORTS)],
+        interface=variables.find("INTERFACE")[1] or None,
+        ports=ports,
+        address=address,
+        outer_port=outer_port,
     )

@@ -95,9 +95,11 @@ class _Attempt:
         self._late: list[str] = []
 
     def _start(self, variables: dict[str, str]) -> subprocess.Popen[bytes]:
-        rank_variable, local_size_variable = self._plan.mpirun.rank_variables
+        rank_variable, local_rank_variable, local_size_variable = self._plan.mpirun.rank_variables
         settings = {
             "rank_variable": rank_variable,
+            "local_rank_variable": local_rank_variable,
+            "ranks_by_host": list(collections.Counter(self._plan.hosts).values()),
             "local_size_variable": local_size_variable,
             "directory": os.getcwd(),
             "survivable": self._plan.min_ranks is not None,

@@ -7,6 +7,7 @@ SIGKILL for long enough to kill whatever the rank has started.
 
 import contextlib
 import fcntl
+import itertools
 import json
 import os
 import resource
@@ -24,7 +25,7 @@ from typing import Any
 if __name__ == "__main__":  # started by path, without `site`, which halves the start-up
     sys.path.append(os.path.dirname(os.path.dirname(__file__)))
 
-from horosignrun import _stages, _system, _wire
+from horosignrun import _launched, _stages, _system, _wire
 
 _STOPPING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 _PASSED_ON = (*_STOPPING, signal.SIGUSR1, signal.SIGUSR2)
@@ -218,6 +219,19 @@ def _name_subnets() -> None:
         os.environ["NCCL_SOCKET_IFNAME"] = "=" + ",".join(n for names in found for n in names)
 
 
+def _export_for_torch(rank: int, settings: dict[str, Any]) -> None:
+    """As torchrun does, so that libraries which read these see the job."""
+    ends = list(itertools.accumulate(settings["ranks_by_host"]))
+    os.environ.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(ends[-1]),
+        LOCAL_RANK=os.environ[settings["local_rank_variable"]],
+        LOCAL_WORLD_SIZE=os.environ[settings["local_size_variable"]],
+        GROUP_RANK=str(sum(end <= rank for end in ends)),
+    )
+    os.environ[_launched.EXPORTED] = _launched.torch_place()
+
+
 def _end_as(code: int) -> None:
     if code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # only the rank's core is of use
@@ -235,6 +249,7 @@ def main() -> None:
         local_size = int(os.environ[settings["local_size_variable"]])
         os.environ["OMP_NUM_THREADS"] = str(_system.threads_per_rank(local_size))
     _name_subnets()
+    _export_for_torch(rank, settings)
     _system.signal_when_parent_dies(signal.SIGKILL)
     _system.adopt_orphans()
     lifeline, _held = os.pipe()

@@ -1,6 +1,7 @@
 """What the variables of whichever launcher started this process say of its job."""
 
 import os
+from typing import Literal
 
 # Each launcher's variables: size, rank, and one that shows it to have started this very process.
 # A process inherits those of every launcher around it. They nest in this order, innermost first.
@@ -10,6 +11,34 @@ _LAUNCHERS = (
     ("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS"),
     ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", None),
 )
+# Any of these shows a launcher through which MPI finds its ranks.
+_OF_MPI = (
+    "OMPI_COMM_WORLD_SIZE",
+    "PMIX_RANK",
+    "PMI_RANK",
+    "PMI_FD",
+    "PMI_PORT",
+    "MV2_COMM_WORLD_SIZE",
+    "PALS_RANKID",
+    "ALPS_APP_PE",
+)
+# Holds RANK and WORLD_SIZE as horosignrun has exported them, so another launcher's show as such.
+EXPORTED = "HOROSIGNRUN_EXPORTED"
+
+
+def torch_place() -> str:
+    return f"{os.getenv('RANK')}/{os.getenv('WORLD_SIZE')}"
+
+
+def _is_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _numbers() -> dict[str, int]:
+    left = left_by_srun()
+    if os.getenv(EXPORTED) == torch_place() and not _is_torchrun():
+        left.append("WORLD_SIZE")
+    return {n: int(text) for n, text in os.environ.items() if text.isdecimal() and n not in left}
 
 
 def left_by_srun() -> list[str]:
@@ -31,8 +60,7 @@ def left_by_srun() -> list[str]:
 
 def announced() -> tuple[int, int, str]:
     """The size and rank that the innermost launcher gave, and the variable that held the size."""
-    left = left_by_srun()
-    numbers = {n: int(text) for n, text in os.environ.items() if text.isdecimal() and n not in left}
+    numbers = _numbers()
     claims = [(1, 0, "")]
     for size, rank, proof in _LAUNCHERS:
         # People export WORLD_SIZE=1 to run other scripts alone, so that says nothing.
@@ -41,3 +69,18 @@ def announced() -> tuple[int, int, str]:
             if proof in numbers:
                 return claims[-1]
     return max(claims)  # in doubt, a refusal is better than ranks that train alone
+
+
+def innermost(has_process_group: bool) -> Literal["mpi", "torch"] | None:
+    """The kind of launcher that has started this process among others, as far as it shows.
+
+    `has_process_group` is whether torch.distributed is up, with several ranks.
+    """
+    numbers, left = _numbers(), left_by_srun()
+    is_torchs = has_process_group or numbers.get("WORLD_SIZE", 0) > 1
+    if not any(name in os.environ and name not in left for name in _OF_MPI):
+        return "torch" if is_torchs else None
+    # Scripts copy MPI's rank into torch's variables, so those alone prove no second launcher.
+    mpi_size = next((numbers[size] for size, _, _ in _LAUNCHERS[1:] if size in numbers), None)
+    has_spawned = mpi_size == 1 and (has_process_group or "LOCAL_RANK" in numbers)
+    return "torch" if is_torchs and (_is_torchrun() or has_spawned) else "mpi"

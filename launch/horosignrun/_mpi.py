@@ -53,11 +53,15 @@ class Mpirun:
         return self.is_open_mpi and int(self.version.split(".")[0]) >= 5
 
     @property
-    def rank_variables(self) -> tuple[str, str]:
-        """Where a process finds its rank, and the number of ranks on its host."""
+    def rank_variables(self) -> tuple[str, str, str]:
+        """Where a process finds its rank, its rank on its host, and the number of ranks there."""
         if self.is_open_mpi:
-            return "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"
-        return "PMI_RANK", "MPI_LOCALNRANKS"
+            return (
+                "OMPI_COMM_WORLD_RANK",
+                "OMPI_COMM_WORLD_LOCAL_RANK",
+                "OMPI_COMM_WORLD_LOCAL_SIZE",
+            )
+        return "PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"
 
     def has_ulfm(self) -> bool:
         """Whether ranks can outlive a dead peer."""

@@ -1,10 +1,13 @@
 """From flags to a plan: the mpirun line and its environment. Making one contacts no host."""
 
 import argparse
+import contextlib
 import os
+import random
 import re
 import shlex
 import shutil
+import socket
 import sys
 from dataclasses import dataclass
 
@@ -76,6 +79,28 @@ def _ssh_port(flag: int | None, named: dict[str, int], remote: list[str]) -> int
     return ports.pop()
 
 
+def _unused_port() -> int:
+    """Below the ports that the kernel hands out, of which MPI is about to take some."""
+    for port in random.SystemRandom().sample(range(20000, 29400), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            break
+    return port
+
+
+def _for_torch(environment: dict[str, str], first_host: str, has_remote: bool) -> dict[str, str]:
+    """`environment` with a place for torch.distributed to meet. The keepers add each rank's own."""
+    address = first_host.rpartition("@")[2]
+    if not has_remote:
+        address = "127.0.0.1"
+    elif address in ("localhost", "127.0.0.1"):
+        address = socket.gethostname()
+    place = {"MASTER_ADDR": address, "MASTER_PORT": str(_unused_port())}
+    kept = {n: value for n, value in environment.items() if not n.startswith("TORCHELASTIC_")}
+    # With RANK, the place is that of a job around this one, and so is taken.
+    return kept | place if "RANK" in environment else place | kept
+
+
 def make(options: argparse.Namespace) -> Plan:
     if options.num_proc is None:
         raise Refusal("say how many ranks to start, as in: horosignrun -np 4 python train.py")
@@ -91,6 +116,11 @@ def make(options: argparse.Namespace) -> Plan:
         raise Refusal("the start timeout must be more than 0 seconds")
     seconds = min(seconds or 30, 1e6)  # poll() counts milliseconds in 32 bits
     remote = [host for host in hosts if not _ssh.is_local(host)]
+    if remote and os.environ.get("HOROSIGN_SECRET", "").strip():
+        raise Refusal(
+            "HOROSIGN_SECRET is set, but MPI encrypts nothing, and would pass the secret itself to "
+            "the other hosts in the clear; start the job with torchrun, or unset the variable"
+        )
     port = _ssh_port(options.ssh_port, placement.ports, remote)
     scheduled = any(name in os.environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"))
 
@@ -105,6 +135,7 @@ def make(options: argparse.Namespace) -> Plan:
     environment = dict(os.environ)
     if any(name in environment for name in ("PMIX_RANK", "PMI_RANK")):
         environment = {n: value for n, value in environment.items() if not _OUTER_JOB.fullmatch(n)}
+    environment = _for_torch(environment, next(iter(hosts)), bool(remote))
     command, overflow = _wire.encode_command(options.command)
     environment |= {**settings, **overflow, _wire.SETTINGS: "", RESTART_COUNT: "0"}
     environment.setdefault("PYTHONUNBUFFERED", "1")

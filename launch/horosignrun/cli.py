@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(version("horosign"))
         elif options.check_build:
             # Elsewhere, so that a checkout in this directory does not hide what is installed.
-            return subprocess.call([sys.executable, "-m", "horosign"], cwd="/")
+            return subprocess.call([sys.executable, "-m", "horosign", "--needs-mpi"], cwd="/")
         else:
             _job.launch(options)
     except Refusal as refusal:

@@ -144,6 +144,23 @@ def test_a_job_can_be_started_from_a_rank_of_another(python):
     assert sorted(done.stdout.splitlines()) == ["[0] [0] 2", "[0] [1] 2"], done.stderr
 
 
+def test_a_rank_has_torchs_variables_and_an_outer_torchrun_does_not_mislead_it(python):
+    names = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE GROUP_RANK MASTER_ADDR"
+    source = f"""import os; from horosignrun._launched import innermost
+print(*map(os.getenv, {names.split()}), os.environ["MASTER_PORT"] != "1", innermost(False))"""
+    outer = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_PORT": "1", "TORCHELASTIC_RUN_ID": "outer"}
+    done = jobs.run([python, "-m", "horosignrun", "-np", 2, python, "-c", source], env=outer)
+    wanted = [f"[{rank}] {rank} 2 {rank} 2 0 127.0.0.1 True mpi" for rank in (0, 1)]
+    assert sorted(done.stdout.splitlines()) == wanted, done.stderr
+
+
+def test_a_secret_is_not_sent_to_other_hosts():
+    command = ["horosignrun", "-np", 1, "-H", "far.invalid", "--dry-run", "true"]
+    done = jobs.run(command, env={"HOROSIGN_SECRET": "sesame"})
+    assert done.returncode == 2 and "MPI encrypts nothing" in done.stderr
+    assert "sesame" not in done.stdout + done.stderr
+
+
 @pytest.mark.parametrize("library", [None, "/no/such/libmpi.so"])
 def test_check_build_reports_each_part_and_the_remedy(library):
     done = jobs.run(
@@ -157,9 +174,11 @@ def test_check_build_reports_each_part_and_the_remedy(library):
         "vector path",
         "CUDA kernels",
         "NCCL",
+        "ZeroMQ",
     ):
         assert f"] {topic}" in done.stdout, done.stderr
     assert done.returncode == bool(library)
+    assert done.stdout.endswith(f"with: python, torchrun{'' if library else ', horosignrun'}\n")
     if library:
         assert re.search(r"\[ \] MPI library .*\n +remedy +install one", done.stdout)
     else:

@@ -13,8 +13,10 @@ class Kind:
     size: int
     python: Path = Path(sys.executable)
     variables: dict[str, str] = field(default_factory=dict)
+    leaves_to: tuple[int, ...] = ()  # It leaves out a test that allows one of these sizes.
 
 
+ZEROMQ = {"HOROSIGN_TRANSPORT": "zmq"}
 KINDS = [
     Kind("np1", 1),
     Kind("np2", 2),
@@ -22,6 +24,10 @@ KINDS = [
     Kind("np4", 4),
     Kind("np5", 5),
     Kind("mpich2", 2, python=ROOT / ".venv-mpich/bin/python"),
+    # Each test once over ZeroMQ. horosignrun only starts these, and gives them torch's variables.
+    Kind("zmq3", 3, variables={**ZEROMQ, "HOROSIGN_SECRET": "open sesame"}),
+    Kind("zmq2", 2, variables=ZEROMQ, leaves_to=(3,)),
+    Kind("zmq4", 4, variables=ZEROMQ, leaves_to=(2, 3)),
 ]
 
 

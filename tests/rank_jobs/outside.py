@@ -53,7 +53,8 @@ class Outside:
             pytest.fail(f"{original.name}: no kind of job has {min(unknown)} ranks", pytrace=False)
         function, bracket, parameters = original.name.partition("[")
         for kind in KINDS:
-            if runs_at(original, kind.size):
+            is_left = any(runs_at(original, size) for size in kind.leaves_to)
+            if runs_at(original, kind.size) and not is_left:
                 name = f"{function}[{kind.name}{f'-{parameters}' if bracket else ']'}"
                 # Without an id that it has to parse, pytest 9.2 loses the test under --lf.
                 names = {"name": name, "nodeid": f"{original.parent.nodeid}::{name}"}

@@ -26,6 +26,7 @@ def pytest_configure(config):
 def pytest_collection_finish():
     if rank_jobs.IN_JOB:
         hs.init()
+        assert hs.mpi_enabled() == (os.getenv("HOROSIGN_TRANSPORT") != "zmq" or hs.size() == 1)
         if DEVICE == "cuda":
             torch.cuda.set_device(hs.local_rank() % torch.cuda.device_count())
             # The first operation also chooses the transport, in bytes that no test should count.
