@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
+import secrets
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import horosign as hs
-from namespaces import Cluster
+from namespaces import Cluster, unused_port
 
 RESULTS = Path(__file__).parent.parent / "build" / "bench"
 
@@ -29,10 +32,38 @@ def run_ranks(script: str, where: int | Cluster, *arguments: str) -> list[Any]:
         command = [sys.executable, "-m", "horosignrun", "-np", str(where), *program]
     else:
         command = where.horosignrun(program)
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "HOROSIGN_LOG_LEVEL": "ERROR"}
+    return _results(command, {})
+
+
+def run_without_mpi(
+    script: str, where: int | Cluster, *arguments: str, has_secret: bool = False
+) -> list[Any]:
+    """As `run_ranks`, over ZeroMQ."""
+    program = [sys.executable, script, "--rank", *arguments]
+    if isinstance(where, int):
+        commands, variables = [program] * where, {"MASTER_ADDR": "127.0.0.1"}
+    else:
+        commands, variables = [host.command(program) for host in where], where.environment()
+    variables |= {"WORLD_SIZE": str(len(commands)), "MASTER_PORT": str(unused_port())}
+    if has_secret:
+        variables["HOROSIGN_SECRET"] = secrets.token_hex()
+    each = [variables | {"RANK": str(rank)} for rank in range(len(commands))]
+    with ThreadPoolExecutor(len(commands)) as pool:
+        first, *_ = pool.map(_results, commands, each)
+    return first
+
+
+TRANSPORTS: dict[str, Callable[..., list[Any]]] = {
+    "MPI": run_ranks,
+    "ZeroMQ": run_without_mpi,
+    "ZeroMQ with a secret": functools.partial(run_without_mpi, has_secret=True),
+}
+
+
+def _results(command: list[str], variables: dict[str, str]) -> list[Any]:
     job = subprocess.run(
         ["timeout", str(_LIMIT_SECONDS), *command],
-        env=environment,
+        env={**os.environ, "OMP_NUM_THREADS": "1", "HOROSIGN_LOG_LEVEL": "ERROR", **variables},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         text=True,

@@ -1,6 +1,6 @@
 """What horosign itself costs: latency, small parameters, growth, memory, idling, and many ranks.
 
-python benchmarks/overheads.py [two-ranks] [many-ranks]
+python benchmarks/overheads.py [two-ranks] [idle] [many-ranks]
 """
 
 from __future__ import annotations
@@ -16,7 +16,15 @@ from pathlib import Path
 import torch
 
 import horosign as hs
-from harness import emit, in_turns, print_table, require_equal_replicas, run_ranks, start_gloo
+from harness import (
+    TRANSPORTS,
+    emit,
+    in_turns,
+    print_table,
+    require_equal_replicas,
+    run_ranks,
+    start_gloo,
+)
 from workloads import Replay, Shapes, random_tensors, resnet50, train_step
 
 
@@ -108,12 +116,11 @@ def idle() -> None:
     began, seconds = time.process_time(), 4
     time.sleep(seconds)
     share = hs.allreduce(torch.tensor((time.process_time() - began) / seconds), op=hs.Max)
-    emit(["an idle rank's share of a core", f"{share:.2%}"])
+    emit(f"{share:.2%}")
 
 
 def two_ranks() -> None:
     buffers()
-    idle()
     memory()
     small_parameters(25_600)
     small_parameters(1000)
@@ -143,6 +150,9 @@ def many_ranks() -> None:
 def main(parts: list[str]) -> None:
     if "two-ranks" in parts:
         print_table(["On one host", "Measured"], run_ranks(__file__, 2, "two-ranks"))
+    if "idle" in parts:
+        rows = ([name, *run(__file__, 2, "idle")] for name, run in TRANSPORTS.items())
+        print_table(["Over", "An idle rank's share of a core"], rows)
     if "many-ranks" in parts:
         header = ["Ranks", "3(N-1)/N", "16 tensors: bits", "control messages"]
         header += ["1,024 tensors: bits", "control messages"]
@@ -150,7 +160,7 @@ def main(parts: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    PARTS = {"two-ranks": two_ranks, "many-ranks": many_ranks}
+    PARTS = {"two-ranks": two_ranks, "idle": idle, "many-ranks": many_ranks}
     if sys.argv[1:2] == ["--rank"]:
         hs.init()
         PARTS[sys.argv[2]]()
