@@ -39,6 +39,7 @@ void NcclCommunicator::call(const char* name,
     }
     result = state();
   }
+  if (result != nccl::kSuccess) blamed_ = name;
   api_.require(result, name, handle_);
 }
 
@@ -47,7 +48,7 @@ void NcclCommunicator::check() {
   const std::unique_lock lock(calling_, std::try_to_lock);
   if (!lock || !handle_ || given_up_) return;
   const nccl::Result result = state();
-  if (result != nccl::kInProgress) api_.require(result, "an NCCL transfer", handle_);
+  if (result != nccl::kInProgress) api_.require(result, blamed_, handle_);
 }
 
 // Unlike ncclCommDestroy, aborting waits for no work. Ours is finished or given up by then.

@@ -43,6 +43,8 @@ class NcclCommunicator {
   std::atomic<bool> given_up_{false};
   std::mutex calling_;  // Guards the handle, and is held from a call until its progress has ended.
   nccl::Comm handle_ = nullptr;
+  // NCCL keeps a call's error, and `check` may find it before the caller has passed it on.
+  const char* blamed_ = "an NCCL transfer";
   Worker thread_;  // Last, so that it ends before what it uses.
 };
 
