@@ -79,7 +79,9 @@ def test_the_other_public_classes_and_functions_unpickle(objects):
     assert objects["sampler"].state_dict()["processed_num"] == 2
     assert sorted(objects["sampler"]) == list(range(5))
     assert objects["state"].epoch == 4 and objects["state"].model is objects["model"]
-    assert all(function is getattr(hs, name) for name, function in objects["functions"].items())
+    # The release had one function under both names, so its pickles say "mpi_built" for either.
+    functions = {name: getattr(hs, name) for name in objects["functions"]}
+    assert objects["functions"] == functions | {"mpi_enabled": hs.mpi_built}
     assert objects["base"] is hs.optim.SignOptimizer
 
 
