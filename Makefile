@@ -18,7 +18,8 @@ build: $(VENV)/.installed
 tools: $(VENV)/.requirements-test
 
 demo: build
-	horosignrun -np 2 python examples/language_model.py
+	horosignrun -np 2 python examples/language_model.py --optimizer muon --local 16 \
+	  --outer-lr 0.8 --outer-momentum 0.6
 
 test: build tools
 	pytest $(ARGS)

@@ -42,14 +42,14 @@ def main() -> None:
     train, test = fashion_mnist.load(args.data)
     model = fashion_mnist.Classifier().to(args.device)
     roles = corrupt(model, args.faults)
-    optimizer = common.distribute(model, args.optimizer, args.lr)
+    optimizer = common.distribute(model, args.optimizer, args.lr, args.schedule)
     try:
         for _ in common.train(model, optimizer, fashion_mnist.loss_of, train, args):
             pass
     except hs.NonFiniteError as error:
         common.say(f"training broke down: {error}")
 
-    if optimizer.op == hs.MajorityVote:
+    if optimizer.op == hs.MajorityVote and not args.local:
         for rank, share in enumerate(optimizer.agreement()):
             common.say(
                 f"rank {rank} ({roles[rank]}) agreed with the verdict in {share:.1%} of bits"

@@ -13,12 +13,14 @@ from tqdm import tqdm
 
 import horosign as hs
 
-# The first four vote. DistributedOptimizer averages the gradients of the last two in fp32.
+# The first five vote. DistributedOptimizer averages the gradients of the last three in fp32.
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "signmuon": hs.optim.SignMuon,
     "signadamw": hs.optim.SignAdamW,
     "lion": hs.optim.Lion,
     "signum": hs.optim.Signum,
     "signsgd": hs.optim.SignSGD,
+    "muon": hs.optim.Muon,
     "adamw": functools.partial(torch.optim.AdamW, betas=(0.9, 0.99), fused=True),
     "sgd": functools.partial(torch.optim.SGD, momentum=0.9, fused=True),
 }
@@ -40,6 +42,10 @@ def flags(
     add = parser.add_argument
     add("--optimizer", choices=rates, default=optimizer, help="default: %(default)s")
     add("--lr", type=float, help="peak learning rate (default: one that suits the optimizer)")
+    add("--local", type=count, metavar="STEPS", help="exchange each weight once in so many steps")
+    add("--outer-lr", type=float, default=1.0, help="under --local (default: %(default)s)")
+    add("--outer-momentum", type=float, default=0.0, help="under --local (default: %(default)s)")
+    add("--bits", type=int, choices=(1, 32), default=1, help="under --local (default: %(default)s)")
     add("--steps", type=count, default=steps, help="default: %(default)s")
     add("--batch-size", type=count, default=batch_size, help="per rank (default: %(default)s)")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="default: %(default)s")
@@ -53,6 +59,13 @@ def start(parser: argparse.ArgumentParser) -> argparse.Namespace:
     """Read the flags, join the job and take a device."""
     args = parser.parse_args()
     args.lr = args.rates[args.optimizer] if args.lr is None else args.lr
+    outer = args.outer_lr, args.outer_momentum
+    if not args.local and (*outer, args.bits) != (1, 0, 1):
+        parser.error("--outer-lr, --outer-momentum and --bits need --local")
+    try:
+        args.schedule = args.local and hs.Local(args.local, *outer, bits=args.bits)
+    except ValueError as error:
+        parser.error(str(error))
     hs.init()
     if args.device == "cuda":
         if not torch.cuda.is_available():
@@ -85,10 +98,13 @@ def draw(choices: int, batch_size: int, generator: torch.Generator) -> torch.Ten
     return torch.randint(choices, (hs.size(), batch_size), generator=generator)[hs.rank()]
 
 
-def schedule(optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_scheduler.LambdaLR:
-    """Up for a tenth of the run, then straight down: a sign step shrinks only if `lr` does."""
+def schedule(
+    optimizer: torch.optim.Optimizer, steps: int, warm_up: float = 0.1
+) -> torch.optim.lr_scheduler.LambdaLR:
+    """Up for a share of the run, then straight down: a sign step shrinks only if `lr` does."""
+    rise, fall = warm_up * steps, (1 - warm_up) * steps
     return torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps), 1)
+        optimizer, lambda step: min((step + 1) / rise, (steps - step) / fall, 1)
     )
 
 
@@ -100,16 +116,27 @@ def progress(steps: int) -> Iterable[int]:
     return bar
 
 
-def distribute(model: torch.nn.Module, name: str, lr: float, **options: object) -> Any:
-    """Start all ranks from rank 0's weights, and return an optimizer that keeps them equal."""
+def build(name: str, model: torch.nn.Module, lr: float, **options: object) -> torch.optim.Optimizer:
+    """Muon takes the model itself, to tell its hidden layers from the rest."""
+    return OPTIMIZERS[name](model if "muon" in name else model.parameters(), lr=lr, **options)
+
+
+def distribute(
+    model: torch.nn.Module,
+    name: str,
+    lr: float,
+    schedule: hs.Local | None = None,
+    **options: object,
+) -> Any:
+    """Start all ranks from rank 0's weights, and return an optimizer that keeps them together."""
     hs.broadcast_parameters(model.state_dict(), root_rank=0)
-    optimizer = OPTIMIZERS[name](model.parameters(), lr=lr, **options)
-    return hs.DistributedOptimizer(optimizer, model.named_parameters())
+    optimizer = build(name, model, lr, **options)
+    return hs.DistributedOptimizer(optimizer, model.named_parameters(), schedule=schedule)
 
 
 def train(
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Any,
     loss_of: Callable[[torch.nn.Module, torch.Tensor], torch.Tensor],
     items: torch.Tensor,
     args: argparse.Namespace,
@@ -123,6 +150,7 @@ def train(
         optimizer.step()
         rates.step()
         yield step + 1
+    optimizer.flush()
 
 
 @torch.no_grad()

@@ -35,7 +35,7 @@ def main() -> None:
     args = common.start(fashion_mnist.flags(__doc__, rates, "nesterov"))
     train, test = fashion_mnist.load(args.data)
     model = fashion_mnist.Classifier().to(args.device)
-    optimizer = common.distribute(model, args.optimizer, args.lr)
+    optimizer = common.distribute(model, args.optimizer, args.lr, args.schedule)
     for _ in common.train(model, optimizer, fashion_mnist.loss_of, train, args):
         pass
     common.finish(args, model, f"test accuracy {fashion_mnist.accuracy(model, test):.2%}")

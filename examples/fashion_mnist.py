@@ -19,6 +19,8 @@ import common
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
 RATES = {
+    "signmuon": 8e-3,
+    "muon": 8e-3,
     "signadamw": 1.6e-2,
     "lion": 2e-3,
     "signum": 2e-3,
@@ -101,7 +103,7 @@ def main() -> None:
     args = common.start(flags(__doc__))
     train, test = load(args.data)
     model = Classifier().to(args.device)
-    optimizer = common.distribute(model, args.optimizer, args.lr)
+    optimizer = common.distribute(model, args.optimizer, args.lr, args.schedule)
     for _ in common.train(model, optimizer, loss_of, train, args):
         pass
     common.finish(args, model, f"test accuracy {accuracy(model, test):.2%}")

@@ -15,6 +15,7 @@ import horosign as hs
 import language_model
 
 RATES = {"signadamw": 4e-4, "lion": 1e-4, "signum": 1e-4, "adamw": 2e-4}
+RATES |= {"signmuon": 2e-4, "muon": 2e-4}
 
 
 def download(name: str) -> tuple[Any, Any]:
@@ -56,7 +57,7 @@ def main() -> None:
     held_out = held_out[::stride][: args.held_out]
 
     model.to(args.device)
-    optimizer = common.distribute(model, args.optimizer, args.lr)
+    optimizer = common.distribute(model, args.optimizer, args.lr, args.schedule)
     before = common.mean_over(held_out, lambda batch: loss_of(model, batch), batch_size=4)
     for _ in common.train(model, optimizer, loss_of, train, args):
         pass

@@ -14,12 +14,15 @@ ANGLES = torch.arange(8) * torch.pi / 4
 CENTRES, SPREAD = 2 * torch.stack([ANGLES.cos(), ANGLES.sin()], dim=1), 0.1
 NOISE, WIDTH = 8, 128
 RATES = {"signadamw": 2e-3, "signum": 1e-3, "signsgd": 1e-3, "adamw": 2e-3}
+RATES |= {"signmuon": 2e-3, "muon": 2e-3}
 # Each network chases a moving target, which long momentum overshoots.
 OPTIONS: dict[str, dict[str, object]] = {
     "signadamw": {"betas": (0.5, 0.99)},
     "signum": {"momentum": 0.5},
     "signsgd": {},
     "adamw": {"betas": (0.5, 0.99)},
+    "signmuon": {"momentum": 0.5, "betas": (0.5, 0.99)},
+    "muon": {"momentum": 0.5, "betas": (0.5, 0.99)},
 }
 
 
@@ -38,7 +41,7 @@ def main() -> None:
     generator, critic = network(NOISE, 2).to(args.device), network(2, 1).to(args.device)
     # Every rank wraps the two in the same order.
     generator_optimizer, critic_optimizer = optimizers = [
-        common.distribute(model, args.optimizer, args.lr, **OPTIONS[args.optimizer])
+        common.distribute(model, args.optimizer, args.lr, args.schedule, **OPTIONS[args.optimizer])
         for model in (generator, critic)
     ]
     schedules = [common.schedule(optimizer, args.steps) for optimizer in optimizers]
@@ -60,6 +63,8 @@ def main() -> None:
         generator_optimizer.step()
         for schedule in schedules:
             schedule.step()
+    for optimizer in optimizers:
+        optimizer.flush()
 
     points = generator(torch.randn(4000, NOISE, device=args.device)).detach().cpu()
     shares = (torch.cdist(points, CENTRES) < 3 * SPREAD).float().mean(dim=0)

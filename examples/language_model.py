@@ -14,8 +14,10 @@ from torch import nn
 import common
 import horosign as hs
 
-CONTEXT, WIDTH, HEADS, LAYERS = 64, 64, 4, 2
+CONTEXT, HEADS = 64, 4
 RATES = {
+    "signmuon": 8e-3,
+    "muon": 1.6e-2,
     "signadamw": 1.6e-2,
     "lion": 4e-3,
     "signum": 4e-3,
@@ -26,12 +28,12 @@ RATES = {
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
-        self.out = nn.Linear(WIDTH, WIDTH)
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Linear(4 * WIDTH, WIDTH)
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
@@ -43,11 +45,11 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     bias: torch.Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = 64, layers: int = 2) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(256, WIDTH)
-        self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
-        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+        self.embedding = nn.Embedding(256, width)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
         # Attention fades with distance, at another rate in each head, and never looks ahead.
         distance = torch.arange(CONTEXT)[:, None] - torch.arange(CONTEXT)
         bias = -distance / 3.0 ** torch.arange(HEADS).view(1, HEADS, 1, 1)
@@ -113,8 +115,8 @@ def main() -> None:
     train, held_out = load(args.text)
     model = Transformer().to(args.device)
 
-    optimizer = common.OPTIMIZERS[args.optimizer](model.parameters(), lr=args.lr)
-    optimizer = hs.DistributedOptimizer(optimizer, model.named_parameters())
+    optimizer = common.build(args.optimizer, model, args.lr)
+    optimizer = hs.DistributedOptimizer(optimizer, model.named_parameters(), schedule=args.schedule)
     hs.broadcast_parameters(model.state_dict(), root_rank=0)
     schedule = common.schedule(optimizer, args.steps)
 
@@ -122,9 +124,10 @@ def main() -> None:
     for _ in common.progress(args.steps):
         batch = train[common.draw(len(train), args.batch_size, generator)].to(args.device)
         optimizer.zero_grad()
-        loss_of(model, batch).backward()  # Ballots leave while this runs.
+        loss_of(model, batch).backward()
         optimizer.step()
         schedule.step()
+    optimizer.flush()  # Only under --local is anything outstanding.
 
     if hs.rank() == 0:
         print(sample(model, held_out[0, :16].to(args.device)), end="\n\n")

@@ -83,7 +83,7 @@ from horosign._job.timeline import start_timeline, stop_timeline
 from horosign._kernels import cuda_built
 from horosign._state.broadcasts import broadcast_optimizer_state, broadcast_parameters
 from horosign._state.checkpoint import load_checkpoint, save_checkpoint
-from horosign._training.schedules.choices import Async, Delayed
+from horosign._training.schedules.choices import Async, Delayed, Local
 from horosign._training.wrapper import DistributedOptimizer
 from horosign.runner import run
 
@@ -97,6 +97,7 @@ __all__ = [
     "DistributedOptimizer",
     "HorosignError",
     "HorovodInternalError",
+    "Local",
     "MajorityVote",
     "Max",
     "Min",

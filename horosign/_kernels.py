@@ -37,6 +37,11 @@ TRACK = np.dtype(
         ("moves", "f8", (3, 2)),
     ]
 )
+STRETCH = np.dtype(
+    [(name, "u8") for name in ("weight", "master", "shared", "momentum")]
+    + [(name, "i8") for name in ("numel", "first_word")]
+)
+BLOCK_INT16S = 5  # The size of a Block: the signs of one word's elements, and their scale.
 
 Slots = npt.NDArray[np.void]
 
@@ -45,6 +50,7 @@ class Rule(enum.IntEnum):
     SIGN = 0
     MOMENTUM = 1
     ADAMW = 2
+    CARRY = 3
 
 
 def words_for(numel: int) -> int:

@@ -25,6 +25,11 @@ class Audience(Protocol):
     def position(self) -> int: ...
 
 
+class _ThisRank:
+    position = 0
+
+
+THIS_RANK: Audience = _ThisRank()  # For a matter that no other rank knows of.
 running: Job | None = None  # From init() to shutdown().
 _shown: dict[str | tuple[str, type[Warning], int], int] = {}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import inspect
 import operator
@@ -51,6 +52,14 @@ def divided(values: torch.Tensor, divisor: int) -> torch.Tensor:
     """With the CPU's bits everywhere: given a plain number, CUDA multiplies by its reciprocal."""
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
     return (wide / wide.new_full((1,), divisor)).to(values.dtype)
+
+
+@functools.cache
+def multiplies_bfloat16(device: torch.device) -> bool:
+    """Whether the hardware does. Elsewhere torch emulates it, more slowly than fp32."""
+    if device.type == "cuda":
+        return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())  # From torch 2.5 on.
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -191,6 +200,11 @@ class Scaling:
     def overflowed(self) -> bool:
         found = self._scaler._found_inf_per_device(self._optimizer)
         return any(flag.item() for flag in found.values())
+
+    def allows_step(self) -> bool:
+        """Unscale, and decide by this rank's gradients alone."""
+        self.unscale()
+        return not self.overflowed()
 
     def settle(self, overflowed: bool) -> None:
         """Give the scaler the job's answer, which a rank without gradients needs too."""

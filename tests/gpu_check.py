@@ -56,7 +56,7 @@ def parts(device, gpus, keyword):
 
     example = [PYTHON, "-m", "horosignrun", "-np", 2, *wrapper(2), PYTHON]
     example += [ROOT / "examples/language_model.py", "--device", device, "--steps", 200]
-    kernels = [ROOT / "tests/test_kernels.py"], "cuda and not on-host" if on_gpu else "portable"
+    kernels = [ROOT / "tests/kernels"], "cuda and not on-host" if on_gpu else "portable"
     module = tests("module", [ROOT / "tests/test_cuda_build.py"], "opened_once")
     sanitizer = tests("compute-sanitizer", *kernels, HOROSIGN_TEST_CUDA_WRAPPER=SANITIZER)
     return {

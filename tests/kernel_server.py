@@ -16,6 +16,7 @@ import jobs
 
 DEVICE = os.environ.get("HOROSIGN_TEST_DEVICE", "cpu")
 KERNELS = ("cast", "commit", "unpack", "tally", "count", "compare", "reduce", "copy", "advance")
+KERNELS += ("measure", "outer_step")
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 CALL_SECONDS = 120
 

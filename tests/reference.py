@@ -104,19 +104,32 @@ def adamw_rule(g, state, beta1, beta2, eps, bias1, bias2):
     m, v, c = state
     m, v = blend(beta1, m, g), blend(beta2, v, g * g)
     u = (m / real(bias1)) / (np.sqrt(v / real(bias2)) + real(eps))
-    value = c + np.clip(u, real(-1), real(1))
-    return value, [flushed(m), flushed(v), flushed(value - ballot(value).astype(real))]
+    value, carry = carry_rule(u, [c])
+    return value, [flushed(m), flushed(v), *carry]
+
+
+@quiet
+def carry_rule(u, state):
+    """What SignMuon votes on, given a matrix's direction, and its new carry."""
+    real = u.dtype.type
+    value = state[0] + np.clip(u, real(-1), real(1))
+    return value, [flushed(value - ballot(value).astype(real))]
+
+
+def exact(weight, master, dtype):
+    """The master where the weight is its rounding, else the weight. `master` may be None."""
+    w = weight.astype(arithmetic_type(dtype))
+    if master is None:
+        return w
+    held = rounded(master, dtype)
+    return np.where((held == weight) & (np.signbit(held) == np.signbit(weight)), master, w)
 
 
 @quiet
 def apply_verdict(weight, master, verdict, lr, decay, dtype):
     """The new weight and its master. `master` is None where there is none yet."""
     real = arithmetic_type(dtype)
-    w = weight.astype(real)
-    if master is not None:
-        held = rounded(master, dtype)
-        w = np.where((held == weight) & (np.signbit(held) == np.signbit(weight)), master, w)
-    w = w * real(decay) - real(lr) * verdict.astype(real)
+    w = exact(weight, master, dtype) * real(decay) - real(lr) * verdict.astype(real)
     return rounded(w, dtype), w
 
 
@@ -241,6 +254,95 @@ class DelayedTraining(Training):
             self.weight, self.master = apply_verdict(self.weight, self.master, *move, self.dtype)
         self.weights, self.outstanding = [self.weight] * self.ranks, None
         return self.weight
+
+
+def in_blocks(x):
+    """Rows of 64, of which the last is filled up with zeros."""
+    return np.pad(np.ravel(x), (0, -np.size(x) % 64)).reshape(-1, 64)
+
+
+@quiet
+def scaled_signs(d, counts):
+    """The ballot of local steps, for blocks of which `counts` elements each exist."""
+    p = functools.reduce(np.add, np.split(np.abs(d), 8, axis=1)).T
+    total = ((p[0] + p[4]) + (p[2] + p[6])) + ((p[1] + p[5]) + (p[3] + p[7]))
+    scale = rounded(total / np.asarray(counts, d.dtype), "bfloat16").astype(d.dtype)[:, None]
+    return np.where(d < 0, -scale, scale)
+
+
+def mean_of(ballots, like):
+    total = functools.reduce(np.add, ballots, np.zeros_like(like))
+    return total / like.dtype.type(len(ballots) or 1)
+
+
+@quiet
+def outer_step(a, m, lr, momentum):
+    """The move, and the new momentum. `m` is None for a step without any."""
+    real = a.dtype.type
+    if m is None:
+        return real(lr) * a, None
+    m = flushed(real(momentum) * m + a)
+    return real(lr) * (a + real(momentum) * m), m
+
+
+class LocalTraining:
+    """Parameters of one dtype under hs.Local with one bit, on all ranks at once."""
+
+    def __init__(self, weights, dtype, ranks, choice, sharded):
+        self.dtype, self.choice, self.sharded = name_of(dtype), choice, sharded
+        self.exists = self.laid_out([np.ones(w.shape) for w in weights]) > 0
+        self.s = self.laid_out(weights)
+        self.m = np.zeros_like(self.s)
+        self.turn, self.sent = 0, []
+        self._start(ranks)
+
+    def _start(self, ranks):
+        self.s = rounded(self.s, self.dtype).astype(self.s.dtype)
+        self.w = [self.s.copy() for _ in range(ranks)]
+        self.remainder = np.zeros(self.s.shape, np.float32)
+
+    def laid_out(self, tensors):
+        return np.concatenate([in_blocks(x) for x in tensors]).astype(arithmetic_type(self.dtype))
+
+    def _rounded(self, x):
+        return rounded(x, self.dtype).astype(x.dtype)
+
+    def _send(self, turn):
+        part = slice(*(n * len(self.s) // self.choice.steps for n in (turn, turn + 1)))
+        exists = self.exists[part]
+        distances = (np.where(exists, self.s[part] - w[part], 0) for w in self.w)
+        own = ballots = [scaled_signs(d, exists.sum(1)) for d in distances]
+        if self.sharded:
+            r = self.remainder[part]
+            r[:] = rounded(r + mean_of([q.astype(np.float32) for q in own], r), "bfloat16")
+            ballots = [scaled_signs(r, 64)]
+            r[:] = rounded(r - ballots[0], "bfloat16")
+        self.sent.append((part, own, mean_of(ballots, self.s[part])))
+
+    def _take_in(self, leave, lr, momentum):
+        while len(self.sent) > leave:
+            part, own, a = self.sent.pop(0)
+            move, m = outer_step(a, self.m[part] if momentum else None, lr, momentum)
+            self.m[part] = self.m[part] if m is None else m
+            self.s[part] -= move
+            for w, q in zip(self.w, own, strict=True):
+                w[part] = self._rounded(w[part] + (q - move))
+
+    def step(self, changes):
+        """`changes` has, for each rank, what its optimizer adds to each of its weights."""
+        choice, pairs = self.choice, zip(self.w, map(self.laid_out, changes), strict=True)
+        self.w = [self._rounded(w + change) for w, change in pairs]
+        self._take_in(max(choice.delay - 1, 0), choice.outer_lr, choice.outer_momentum)
+        self._send(self.turn)
+        self._take_in(choice.delay, choice.outer_lr, choice.outer_momentum)
+        self.turn = (self.turn + 1) % choice.steps
+
+    def flush(self):
+        self._take_in(0, self.choice.outer_lr, self.choice.outer_momentum)
+        for turn in range(self.choice.steps):
+            self._send(turn)
+        self._take_in(0, 1, 0)
+        self._start(len(self.w))
 
 
 _COMBINE = {

@@ -75,8 +75,9 @@ def assert_replicas_equal(params):
 
 @contextlib.contextmanager
 def warns_on(rank, *words):
+    expected = hs.rank() == rank
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
     found = [w for w in caught if all(word in str(w.message) for word in words)]
-    assert len(found) == (hs.rank() == rank), [str(w.message) for w in caught]
+    assert len(found) == expected, [str(w.message) for w in caught]

@@ -9,8 +9,9 @@ import jobs
 from horosign import _kernels
 from kernel_server import DEVICE, built, configure, need
 
-# In 4 dtypes: 3 casts, 3 commits, advance, unpack. 9 reductions. 3 tallies. Count, compare, copy.
-KERNELS = (3 + 3 + 2) * 4 + 9 + 3 + 3
+# In 4 dtypes: 4 casts, 4 commits, advance, unpack, measure, the outer step. 9 reductions.
+# 3 tallies. Count, compare, copy.
+KERNELS = (4 + 4 + 4) * 4 + 9 + 3 + 3
 
 with_module = pytest.mark.skipif(not _kernels.cuda_built(), reason="built without CUDA")
 

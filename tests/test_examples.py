@@ -20,6 +20,10 @@ TEXT = "\n\n".join(PARAGRAPHS) + "\n"
 COMMANDS = {
     "language model": "language_model.py --steps 40 --batch-size 4 --comm-info",
     "own text": "language_model.py --steps 20 --batch-size 4 --optimizer adamw --text text.txt",
+    "local": "language_model.py --steps 40 --batch-size 4 --optimizer muon --local 4 --outer-lr 0.8"
+    " --outer-momentum 0.6",
+    "local gan": "gan.py --steps 30 --optimizer adamw --local 2 --bits 32",
+    "sign muon": "fashion_mnist.py --steps 30 --data . --optimizer signmuon",
     "fashion": "fashion_mnist.py --steps 60",
     "custom rule": "custom_rule.py --steps 30 --data .",
     "byzantine": "byzantine.py --steps 30 --data . --faults scale",
@@ -94,6 +98,20 @@ def last_line(output, result):
 def test_the_language_model_learns_on_a_thirtieth_of_the_bytes(outputs):
     loss, saving = last_line(outputs["language model"], r"held-out loss ([\d.]+) nats per byte")
     assert loss < 3.2  # Guessing gives 5.5.
+    assert 29 < saving <= 32
+
+
+def test_local_steps_learn_on_far_fewer_bytes(outputs):
+    loss, saving = last_line(outputs["local"], r"held-out loss ([\d.]+) nats per byte")
+    assert loss < 3.2
+    assert 80 < saving <= 4 * 32 / 1.25
+    *_, saving = last_line(outputs["local gan"], r"\d of 8 modes found, \d+% of points on one")
+    assert 1.7 < saving <= 2
+
+
+def test_sign_muon_learns_at_one_bit_a_parameter(outputs):
+    accuracy, saving = last_line(outputs["sign muon"], r"test accuracy ([\d.]+)%")
+    assert accuracy == 100
     assert 29 < saving <= 32
 
 

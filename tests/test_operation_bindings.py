@@ -7,7 +7,7 @@ from horosign import _core
 # In the order of their numbers in csrc/engine/request.h.
 KINDS = [
     *("allreduce", "allgather", "broadcast", "alltoall", "reducescatter", "barrier", "join"),
-    *("cast", "ballot", "verdict", "flush"),
+    *("cast", "ballot", "verdict", "flush", "mean"),
 ]
 SUM, MAJORITY_VOTE = 1, 6
 
@@ -20,6 +20,7 @@ SETTERS = [
     ("set_bits", (1, (0, 0), (0, 0), None), {"cast", "ballot"}),
     ("set_bits", (1, (0, 0), (0, 0), (0, 0)), {"cast"}),
     ("set_round", (0, 1.0, 1), {"ballot"}),
+    ("set_mean", (0, False, None), {"mean"}),
     ("set_root", (0,), {"broadcast"}),
     ("set_splits", ([1],), {"alltoall"}),
     ("set_report", (b"",), {"barrier", "cast", "ballot"}),

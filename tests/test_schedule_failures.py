@@ -71,6 +71,7 @@ def test_the_survivors_of_a_dead_rank_end_with_identical_replicas():
         wrap(hs.Delayed(2), hs.optim.SignAdamW),
         wrap(hs.Delayed(), torch.optim.SGD),
         wrap(hs.Async(quorum=3)),
+        wrap(hs.Local(4, 0.8, 0.6, delay=2, warmup_steps=1), hs.optim.Muon),
     ]
     kept = {f"thing{i}": thing for i, thing in enumerate(sum(pairs, ()))}
 

@@ -2,6 +2,7 @@
 
 import types
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -35,6 +36,11 @@ def test_a_sparse_tensor_shows_its_values_and_takes_another_number_of_them(layou
     _torch.replace_sparse(target, (torch.eye(2) * 3).to_sparse(layout=layout))
     assert _torch.inner_tensors(target)[-1].tolist() == [3, 3]
     assert target.to_dense().tolist() == [[3, 0], [0, 3]]
+
+
+def test_bfloat16_is_multiplied_where_the_processor_has_the_instructions():
+    has_them = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    assert _torch.multiplies_bfloat16(torch.device("cpu")) is has_them
 
 
 def test_each_backward_has_an_id_of_its_own():

@@ -94,7 +94,7 @@ def in_turn(*runs):
 
 
 def build(name, parameters, lr=2**-7, **options):
-    if name in SIGN_OPTIMIZERS:
+    if name in hs.optim.__all__:
         return getattr(hs.optim, name)(parameters, lr=lr, **options)
     usual = {"momentum": 0.5} if name == "SGD" else {}
     return getattr(torch.optim, name)(parameters, lr=lr, **(usual | options))

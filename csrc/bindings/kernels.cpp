@@ -43,6 +43,24 @@ void advance(const Kernels& kernels, const Table& table,
                   pointer<int32_t>(edited), pointer(stream));
 }
 
+Distances distances(const Table& table, bool whole) {
+  const auto& [stretches, count, dtype, rule] = table;
+  return {pointer<Stretch>(stretches), count, static_cast<DType>(dtype), whole};
+}
+
+void measure(const Kernels& kernels, const Table& table, bool whole, Address ballot,
+             Address nonfinite, Address stream) {
+  kernels.measure(distances(table, whole), pointer(ballot), pointer<int32_t>(nonfinite),
+                  pointer(stream));
+}
+
+void outer_step(const Kernels& kernels, const Table& table, bool whole, Address ballots, int voters,
+                int64_t words, Address own, double lr, double momentum, Address stream) {
+  kernels.outer_step(distances(table, whole),
+                     {pointer(ballots), voters, words, pointer(own), lr, momentum},
+                     pointer(stream));
+}
+
 void unpack(const Kernels& kernels, const Table& table, Planes planes, Address stream) {
   kernels.unpack(bucket(table), bits(planes), pointer(stream));
 }
@@ -82,6 +100,8 @@ void bind_kernels(py::module_& module) {
       .def("cast", &cast, without_gil)
       .def("commit", &commit, without_gil)
       .def("advance", &advance, without_gil)
+      .def("measure", &measure, without_gil)
+      .def("outer_step", &outer_step, without_gil)
       .def("unpack", &unpack, without_gil)
       .def("tally", &tally, without_gil)
       .def("count", &count, without_gil)

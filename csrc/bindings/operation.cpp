@@ -17,7 +17,7 @@ Request::Details details_of(int kind) {
   static const Request::Details kByKind[] = {
       AllreduceRequest{},     AllgatherRequest{}, BroadcastRequest{}, AlltoallRequest{},
       ReducescatterRequest{}, BarrierRequest{},   JoinRequest{},      CastRequest{},
-      BallotRequest{},        VerdictRequest{},   FlushRequest{}};
+      BallotRequest{},        VerdictRequest{},   FlushRequest{},     MeanRequest{}};
   if (kind < 0 || kind >= static_cast<int>(std::size(kByKind))) {
     throw py::value_error(std::to_string(kind) + " is no kind of operation");
   }
@@ -104,6 +104,12 @@ void set_round(Operation& operation, int64_t commits_seen, double discard_lag, i
     own.discard_lag = discard_lag;
     own.quorum = quorum;
   });
+}
+
+void set_mean(Operation& operation, int64_t step, bool flushes, std::optional<Address> remainder) {
+  const Exchange exchange = remainder ? Exchange::Sharded : Exchange::Allgather;
+  edit<MeanRequest>(operation, "set_mean", [&](auto& own) { own = {exchange, step, flushes}; });
+  operation.remainder = pointer(remainder.value_or(0));
 }
 
 void set_root(Operation& operation, int root) {
@@ -206,6 +212,7 @@ void bind_operation(py::module_& module) {
       .def("set_zeros", &set_zeros)
       .def("set_bits", &set_bits)
       .def("set_round", &set_round)
+      .def("set_mean", &set_mean)
       .def("set_gpu", &set_gpu)
       .def("set_root", &set_root)
       .def("set_splits", &set_splits)

@@ -26,6 +26,7 @@ struct Operation {
   std::vector<void*> outputs;
   bool zero_negative = false;  // How this rank's zeros vote in a one-bit majority vote.
   PackedBits bits;
+  void* remainder = nullptr;  // Of this rank's shard of a mean.
   Gpu* gpu = nullptr;
   std::unique_ptr<Fence> produced;  // On a GPU: when the memory is ready for the engine.
 

@@ -24,6 +24,7 @@ enum class Kind : uint8_t {
   Ballot,
   Verdict,
   Flush,
+  Mean,
 };
 
 enum class Op : uint8_t { Average, Sum, Adasum, Min, Max, Product, MajorityVote };
@@ -121,6 +122,17 @@ struct CastRequest {
   auto fields() { return std::tie(words, exchange, abstain, carries, report); }
 };
 
+// An exchange of local steps. Its one tensor has a row for each block: the five Int16 of a Block,
+// or 64 floats that are averaged whole.
+struct MeanRequest {
+  static constexpr Kind kKind = Kind::Mean;
+  Exchange exchange{};
+  int64_t step = 0;  // Counted from the last flush.
+  bool flushes = false;
+
+  auto fields() { return std::tie(exchange, step, flushes); }
+};
+
 // The next four make up asynchronous rounds: see rounds.h.
 
 // Always of two planes.
@@ -158,7 +170,7 @@ struct Request {
   using Details =
       std::variant<AllreduceRequest, MajorityVoteRequest, AllgatherRequest, BroadcastRequest,
                    AlltoallRequest, ReducescatterRequest, BarrierRequest, JoinRequest, CastRequest,
-                   BallotRequest, VerdictRequest, FlushRequest, WithdrawalRequest>;
+                   BallotRequest, VerdictRequest, FlushRequest, WithdrawalRequest, MeanRequest>;
 
   uint64_t id = 0;  // Its sender's own, from 1 up.
 
@@ -167,7 +179,7 @@ struct Request {
   std::string name;
   int64_t count = -1;
 
-  std::vector<TensorType> tensors;  // None from BarrierRequest on.
+  std::vector<TensorType> tensors;  // None from BarrierRequest to WithdrawalRequest.
   bool on_gpu = false;
   bool quiet = false;  // The others may never submit it, so it is no sign of a stall.
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "collectives/dense.h"
+#include "collectives/mean.h"
 #include "engine/words.h"
 
 namespace horosign {
@@ -132,6 +133,14 @@ struct Adder {
                      {request.exchange, request.words, request.abstain, bits.ballot, bits.verdict,
                       request.carries, bits.carry, bits.next_carry},
                      all_positions(program));
+  }
+
+  void operator()(const MeanRequest& request) const {
+    const TensorType& ballot = tensors.at(0);
+    if (ballot.dtype != DType::Int16) return (*this)(AllreduceRequest{{Op::Average}});
+    exchange_blocks(program, request.exchange, ballot.shape.at(0),
+                    static_cast<const Block*>(operation.inputs[0]),
+                    static_cast<Block*>(operation.outputs[0]), operation.remainder);
   }
 
   void operator()(const VerdictRequest&) const {

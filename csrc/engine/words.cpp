@@ -8,7 +8,7 @@ namespace horosign {
 std::string label(const Request& request) {
   static const char* const kKinds[] = {"allreduce",     "allgather", "broadcast", "alltoall",
                                        "reducescatter", "barrier",   "join",      "cast",
-                                       "ballot",        "verdict",   "flush"};
+                                       "ballot",        "verdict",   "flush",     "mean"};
   const std::string kind = request.is<MajorityVoteRequest>()
                                ? "majority_vote"
                                : kKinds[static_cast<int>(request.kind())];

@@ -29,6 +29,14 @@ class Kernels {
   // edited: it replaces the shared one first, and sets edited[i] to 1 for its tensor.
   virtual void advance(const Tracks& tracks, int32_t* edited, Stream stream) const = 0;
 
+  // Writes the blocks of the stretches' ballot, with spare bits cleared. Sets nonfinite[i] to 1 if
+  // a scale of stretch i is not finite, unless `nonfinite` is null.
+  virtual void measure(const Distances& distances, void* ballot, int32_t* nonfinite,
+                       Stream stream) const = 0;
+
+  virtual void outer_step(const Distances& distances, const OuterStep& step,
+                          Stream stream) const = 0;
+
   // Writes -1, +0 or +1 to each slot's `weight`.
   virtual void unpack(const Bucket& bucket, Bits bits, Stream stream) const = 0;
 

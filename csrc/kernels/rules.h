@@ -7,7 +7,7 @@
 namespace horosign {
 
 template <Rule kRule>
-constexpr int kStates = kRule == Rule::Sign ? 0 : (kRule == Rule::Momentum ? 1 : 3);
+constexpr int kStates = kRule == Rule::Sign ? 0 : (kRule == Rule::AdamW ? 3 : 1);
 
 // Calls visit(format, rule) with a bucket's dtype and rule as types.
 template <class L, class Visitor>
@@ -15,6 +15,7 @@ void with_rule(const Bucket& bucket, const char* kernel, Visitor visit) {
   with_float_format<L>(bucket.dtype, kernel, [&](auto format) {
     if (bucket.rule == Rule::Sign) return visit(format, Constant<Rule::Sign>{});
     if (bucket.rule == Rule::Momentum) return visit(format, Constant<Rule::Momentum>{});
+    if (bucket.rule == Rule::Carry) return visit(format, Constant<Rule::Carry>{});
     visit(format, Constant<Rule::AdamW>{});
   });
 }
@@ -55,21 +56,32 @@ struct Update {
   V poison;    // +0 if the gradient and the new state are finite, else NaN.
 };
 
+// The value c + clamp(u, -1, 1), and the carry that its ballot leaves.
+template <class T, class V>
+HOROSIGN_INLINE V carried(V u, V& c) {
+  const V one = splat<V>(T{1});
+  const V below = u > one ? one : u;  // In this order, a NaN passes through.
+  const V value = c + (below < -one ? -one : below);
+  c = value - (value < T{0} ? -one : one);
+  return value;
+}
+
 // A gradient that is not finite always leaves the new momentum so, even when its factor is 0.
 template <class F, Rule kRule, class V, class T>
 HOROSIGN_INLINE Update<V> update(V g, const V* state, const Factors<T>& f) {
-  const V blend = f.beta1 * state[0] + f.rest1 * g;
-  if constexpr (kRule == Rule::Momentum) {
+  if constexpr (kRule == Rule::Carry) {
+    V c = state[0];
+    const V value = carried<T>(g, c);
+    return {value, {c, V{}, V{}}, (g - g) + (c - c)};
+  } else if constexpr (kRule == Rule::Momentum) {
     const V m = f.beta2 * state[0] + f.rest2 * g;
-    return {blend, {m, V{}, V{}}, m - m};
+    return {f.beta1 * state[0] + f.rest1 * g, {m, V{}, V{}}, m - m};
   } else {
+    const V m = f.beta1 * state[0] + f.rest1 * g;
     const V v = f.beta2 * state[1] + f.rest2 * (g * g);
-    const V u = (blend / f.bias1) / (F::Lanes::sqrt(v / f.bias2) + f.eps);
-    const V one = splat<V>(T{1});
-    const V below = u > one ? one : u;  // In this order, a NaN passes through.
-    const V value = state[2] + (below < -one ? -one : below);
-    const V c = value - (value < T{0} ? -one : one);
-    return {value, {blend, v, c}, (blend - blend) + (v - v) + (c - c)};
+    V c = state[2];
+    const V value = carried<T>((m / f.bias1) / (F::Lanes::sqrt(v / f.bias2) + f.eps), c);
+    return {value, {m, v, c}, (m - m) + (v - v) + (c - c)};
   }
 }
 
@@ -82,7 +94,7 @@ HOROSIGN_INLINE V flush_denormal(V value) {
 // Turns the signs of up to 64 elements into ballot bits. `used` has a bit for each element.
 template <Rule kRule, class W>
 HOROSIGN_INLINE void seal(W& negative, W& nonzero, W used, bool zeros_vote_negative) {
-  nonzero = kRule == Rule::AdamW ? used : nonzero & used;
+  nonzero = kRule == Rule::AdamW || kRule == Rule::Carry ? used : nonzero & used;
   negative = (negative & nonzero) | (zeros_vote_negative ? used & ~nonzero : W{0});
 }
 

@@ -51,6 +51,8 @@ enum class Rule : uint8_t {
   // u = (m/bias1) / (sqrt(v/bias2) + eps): the value c + clamp(u, -1, 1), whose zeros vote +1.
   // Commit stores state[0] = m, state[1] = v and state[2] = c = that value minus its ballot.
   AdamW,
+  // As AdamW, with u = g. Commit stores state[0] = c.
+  Carry,
 };
 
 // One tensor of a bucket. Every field takes eight bytes, as Python fills tables of these.
@@ -98,6 +100,43 @@ struct Tracks {
   int64_t count;
   DType dtype;
   Bits bits[Track::kMoves];
+};
+
+// 64 elements of a ballot of local steps: each is `scale`, a bfloat16, negated if its bit is set.
+struct Block {
+  uint8_t negative[8];
+  uint16_t scale;
+};
+
+// Consecutive elements of one tensor under local steps. Every field takes eight bytes, as in a
+// Slot. All but the weight are fp32, or fp64 for fp64 weights, as is the arithmetic.
+struct Stretch {
+  void* weight;
+  float* master;   // As in a Slot.
+  void* shared;    // Null counts as zeros.
+  void* momentum;  // Null: the outer step has none.
+  int64_t numel;
+  int64_t first_word;  // The first of its blocks in a ballot.
+};
+
+// The table is in host memory and is read during the call. A distance is d = shared - weight.
+// A block's scale is the mean of |d| over the elements that exist: with p[j] the sum of every
+// eighth from j on, (((p0+p4) + (p2+p6)) + ((p1+p5) + (p3+p7))) / count, to fp32 and then bfloat16.
+struct Distances {
+  const Stretch* stretches;
+  int64_t count;
+  DType dtype;
+  bool whole;  // A ballot holds d itself, 64 numbers in place of each Block.
+};
+
+// With a = (0 + each ballot in turn) / voters: m = momentum*m + a, move = lr * (a + momentum*m),
+// shared -= move and weight += own - move. A denormal m becomes +0.
+struct OuterStep {
+  const void* ballots;  // One after the other.
+  int voters;           // With none, a is 0.
+  int64_t words;        // The blocks of each.
+  const void* own;      // This rank's ballot. Null counts as zeros.
+  double lr, momentum;
 };
 
 // Planes that hold the tally's carry for `voters` voters: enough bits for 0 to voters - 1.

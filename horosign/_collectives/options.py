@@ -19,6 +19,8 @@ Exchange = Literal["auto", "allgather", "sharded"]
 
 # Up to this much, sending the whole ballot to everyone costs less than a second round.
 _MAX_ALLGATHER_BYTES = 4096
+# Under local steps a shard's owner rounds again, which costs loss, and keeps two bytes a weight.
+MAX_RANKS_TO_GATHER_DISTANCES = 5
 
 
 def resolve_op(op: int | None, average: bool | None = None) -> int:

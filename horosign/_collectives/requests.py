@@ -98,6 +98,7 @@ class _Call:
         outputs: Tensors,
         setup: Callable[[_core.Operation], None] | None,
         finish: Callable[[_core.Operation], Any],
+        also_held: object = None,
     ) -> Pending:
         specs = [
             (_kernels.DTYPES[source.dtype], source.shape, source.data_ptr(), target.data_ptr())
@@ -111,7 +112,7 @@ class _Call:
             self.name,
             specs,
             device=self.device,
-            held=held,
+            held=(held, also_held),
             setup=setup,
             finish=finish,
             wake=self.wake,
@@ -261,6 +262,30 @@ def exchange(
     return session.submit(
         Kind.CAST, members, name, device=device, held=held, setup=setup, wake=wake
     )
+
+
+def mean(
+    ballot: torch.Tensor,
+    name: Name,
+    process_set: ProcessSet,
+    *,
+    step: int,
+    flushes: bool,
+    remainder: torch.Tensor | None = None,
+) -> Pending:
+    """Exchange a ballot of local steps. Gives, stacked, the ballots whose mean is the result.
+
+    Those are all ranks', or only one if they are floats, or if this rank has the `remainder` of a
+    shard. Ranks that are not at the same `step` since the last flush get a MismatchError.
+    """
+    call = _Call(Kind.MEAN, [ballot], name, process_set, wake=True)
+    gathers = remainder is None and not ballot.is_floating_point()
+    output = call.empty(ballot, (call.members.size if gathers else 1, *ballot.shape))
+
+    def setup(operation: _core.Operation) -> None:
+        operation.set_mean(step, flushes, None if remainder is None else remainder.data_ptr())
+
+    return call.submit([output], setup, lambda _: output, also_held=remainder)
 
 
 def broadcast(

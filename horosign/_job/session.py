@@ -46,6 +46,7 @@ class Kind(enum.IntEnum):
     BALLOT = 8
     VERDICT = 9
     FLUSH = 10
+    MEAN = 11
 
 
 class Members(NamedTuple):

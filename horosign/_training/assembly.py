@@ -14,17 +14,19 @@ from horosign._training.reducers.vote import Vote
 from horosign._training.replica import Options, Replica
 from horosign._training.schedules.asynchronous import AsyncSchedule, rules_for
 from horosign._training.schedules.base import Schedule
-from horosign._training.schedules.choices import Async, Delayed
+from horosign._training.schedules.choices import Async, Choice, Delayed, Local
 from horosign._training.schedules.delayed import DelayedSchedule
 from horosign._training.schedules.in_backward import InBackward
 from horosign._training.schedules.in_step import InStep
+from horosign._training.schedules.local import LocalSchedule
 from horosign._training.weights.sgd import SgdWeights
 from horosign._training.weights.signs import SignWeights
 from horosign.optim._base import SignOptimizerBase
 
 
 def _refuse_what_cannot_be(optimizer: object, options: Options, choice: object) -> None:
-    pair = f"{type(optimizer).__name__} with op={OP_NAMES[options.op]}"
+    name = type(optimizer).__name__
+    pair = f"{name} with op={OP_NAMES[options.op]}"
     votes = options.op == MajorityVote and isinstance(optimizer, SignOptimizerBase)
     carries = votes and getattr(optimizer, "_kernel", None) is Rule.ADAMW
     if isinstance(choice, Delayed):
@@ -41,17 +43,24 @@ def _refuse_what_cannot_be(optimizer: object, options: Options, choice: object) 
             )
         if carries:
             raise ValueError(
-                "SignAdamW's carry repays each ballot in later steps, which goes wrong when "
+                f"{name}'s carry repays each ballot in later steps, which goes wrong when "
                 "hs.Async discards or leaves out ballots; use Signum or Lion, or hs.Delayed"
             )
         if (choice.quorum or 0) > (size := len(options.process_set.ranks or ())):
             raise ValueError(f"quorum is {choice.quorum}, but only {size} rank(s) vote; lower it")
         rules_for(choice, size)
+    elif isinstance(choice, Local):
+        if not votes and options.op != Average:
+            raise ValueError(
+                f"hs.Local takes the mean of steps, which {pair} does not; leave out op"
+            )
     elif choice is not None:
-        raise ValueError(f"schedule is {choice!r}; pass hs.Delayed(), hs.Async() or None")
+        raise ValueError(
+            f"schedule is {choice!r}; pass hs.Local(steps), hs.Delayed(), hs.Async() or None"
+        )
     if carries and options.abstain:
         raise ValueError(
-            "SignAdamW's carry already repays the votes of zeros, so it takes no abstain=True"
+            f"{name}'s carry already repays the votes of zeros, so it takes no abstain=True"
         )
 
 
@@ -59,7 +68,7 @@ def assemble(
     optimizer: torch.optim.Optimizer,
     names: Mapping[torch.Tensor, str],
     options: Options,
-    choice: Delayed | Async | None,
+    choice: Choice | None,
 ) -> Schedule[Any]:
     _refuse_what_cannot_be(optimizer, options, choice)
     if choice is not None:
@@ -69,8 +78,10 @@ def assemble(
     replica = Replica(optimizer, names, options)
     if isinstance(choice, Async):
         return AsyncSchedule(RoundVote(replica), SignWeights, choice)
-    if options.op == MajorityVote:
-        in_step = InStep(Vote(replica))
-        return DelayedSchedule(in_step, SignWeights, choice) if choice else in_step
-    in_backward = InBackward(Averaging(replica))
-    return DelayedSchedule(in_backward, SgdWeights, choice) if choice else in_backward
+    votes = options.op == MajorityVote
+    synchronous = InStep(Vote(replica)) if votes else InBackward(Averaging(replica))
+    if isinstance(choice, Local):
+        return LocalSchedule(synchronous, choice)
+    if isinstance(choice, Delayed):
+        return DelayedSchedule(synchronous, SignWeights if votes else SgdWeights, choice)
+    return synchronous

@@ -1,10 +1,10 @@
 """A wrapped optimizer's parts, and where in its `step()` the schedule gets its turn."""
 
-import functools
 import weakref
 from typing import Any
 
 from horosign import _torch
+from horosign._errors import NonFiniteError
 from horosign._job import session
 from horosign._torch import Scaling
 from horosign._training.hooks import GradientHooks
@@ -49,8 +49,31 @@ class Driver:
 
     def step(self, args: list[Any], kwargs: dict[str, Any], scaling: Scaling | None) -> Any:
         """The arguments are for the wrapped optimizer's own `step`."""
+        self.schedule.check_step(scaling)
+        try:
+            try:
+                loss = self._update(args, kwargs, scaling)
+            except _Skipped as skipped:
+                loss = skipped.args[0]
+            except NonFiniteError:  # A loop that goes on after it has still taken its turn.
+                self._after_step()
+                raise
+            self._after_step()
+            return loss
+        finally:
+            vars(self.optimizer).pop("_stand_in", None)
+            _torch.note_step(self.optimizer)
+            self.restart()
+            self.hooks.follow()
+            if session.active is not None:
+                session.active.totals["steps"] += 1
+
+    def _after_step(self) -> None:
+        if self.replica.is_member:
+            self.schedule.after_step()
+
+    def _update(self, args: list[Any], kwargs: dict[str, Any], scaling: Scaling | None) -> Any:
         optimizer, schedule, is_member = self.optimizer, self.schedule, self.replica.is_member
-        schedule.check_step(scaling)
         holder: Any
         holder, key = (args, 0) if args and callable(args[0]) else (kwargs, "closure")
         closure = args[0] if holder is args else kwargs.get("closure")
@@ -59,9 +82,7 @@ class Driver:
             if is_member:
                 schedule.attach()
                 return schedule.step(scaling)
-            if scaling is not None:
-                scaling.unscale()
-            return scaling is None or not scaling.overflowed()
+            return scaling is None or scaling.allows_step()
 
         def closure_and_exchange() -> Any:
             assert closure is not None
@@ -71,23 +92,17 @@ class Driver:
             return loss
 
         is_inside = is_member and schedule.moves_weights
-        try:
-            if isinstance(optimizer, SignOptimizerBase):
-                alone = functools.partial(self._alone.step, optimizer)
-                optimizer._stand_in = may_update if is_inside else alone
-                if is_inside:
-                    return optimizer.step(*args, **kwargs)
-            elif is_inside:
-                return _torch.step_if(optimizer, closure, may_update)
-            if closure is not None:
-                holder[key] = closure_and_exchange
-            return optimizer.step(*args, **kwargs) if closure is not None or may_update() else None
-        except _Skipped as skipped:
-            return skipped.args[0]
-        finally:
-            vars(optimizer).pop("_stand_in", None)
-            _torch.note_step(optimizer)
-            self.restart()
-            self.hooks.follow()
-            if session.active is not None:
-                session.active.totals["steps"] += 1
+        if isinstance(optimizer, SignOptimizerBase):
+
+            def stand_in() -> None:
+                if not is_inside or may_update():
+                    self._alone.step(optimizer, is_own=schedule.steps_alone)
+
+            optimizer._stand_in = stand_in
+            if is_inside:
+                return optimizer.step(*args, **kwargs)
+        elif is_inside:
+            return _torch.step_if(optimizer, closure, may_update)
+        if closure is not None:
+            holder[key] = closure_and_exchange
+        return optimizer.step(*args, **kwargs) if closure is not None or may_update() else None

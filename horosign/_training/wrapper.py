@@ -30,7 +30,7 @@ from horosign._training.reducers.plan import Grouping
 from horosign._training.reducers.voting import Voting
 from horosign._training.replica import Options
 from horosign._training.schedules.asynchronous import AsyncSchedule
-from horosign._training.schedules.choices import Async, Delayed, Round, checked_integer
+from horosign._training.schedules.choices import Choice, Round, checked_integer
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._nonfinite import Policy
 
@@ -241,7 +241,7 @@ def DistributedOptimizer(
     abstain: bool = False,
     overlap: bool = True,
     on_nonfinite: Policy = "skip",
-    schedule: Delayed | Async | None = None,
+    schedule: Choice | None = None,
 ) -> Wrapper:
     """Make `optimizer` take the same step on every rank.
 
@@ -251,7 +251,8 @@ def DistributedOptimizer(
     By default an `hs.optim` optimizer votes on its update, at one bit a parameter, and any other
     averages its gradients. `op=hs.MajorityVote` gives any other the verdict on its gradients'
     signs; `op=hs.Average` or `hs.Sum` makes any optimizer reduce whole gradients. With
-    `schedule=hs.Delayed()` or `hs.Async()`, a step does not wait for its own verdict.
+    `schedule=hs.Delayed()` or `hs.Async()`, a step does not wait for its own verdict. With
+    `schedule=hs.Local(steps)` each rank steps alone, and a weight travels once in so many steps.
 
     The result is an instance of the optimizer's class and shares its state. All ranks must wrap
     their optimizers in the same order, with the same parameters and options, and step together;

@@ -1,4 +1,4 @@
-"""What all sign optimizers share, and the base class for a rule of one's own."""
+"""What the optimizers share, and the base class for a rule of one's own."""
 
 from __future__ import annotations
 
@@ -27,6 +27,19 @@ def require(name: str, value: float, below: float = math.inf) -> None:
         raise ValueError(f"{name} is {value}; it must be finite, at least 0{limit}")
 
 
+def require_betas(betas: tuple[float, float]) -> None:
+    if len(betas) != 2:
+        raise ValueError(f"betas is {betas}; pass two numbers")
+    for beta in betas:
+        require("a beta", beta, below=1)
+
+
+def require_adams(options: dict[str, Any]) -> None:
+    require_betas(options["betas"])
+    if not 1e-37 <= options["eps"] < math.inf:
+        raise ValueError(f"eps is {options['eps']}; it must be finite and at least 1e-37")
+
+
 def warns_of_lr(optimizer: torch.optim.Optimizer, subject: str) -> bool:
     """Warn if the learning rate would wreck a sign step, and say whether it would."""
     lr = max(float(group["lr"]) for group in optimizer.param_groups)
@@ -47,7 +60,8 @@ class Alone:
         self._buckets: list[Bucket] = []
         self._made_for: tuple[list[Entry], int] = ([], 0)
 
-    def step(self, optimizer: SignOptimizerBase) -> None:
+    def step(self, optimizer: SignOptimizerBase, *, is_own: bool = False) -> None:
+        """If the step `is_own`, other ranks take others, and know nothing of this one."""
         groups = optimizer.param_groups
         self._parameters.refresh(groups)
         used = self._parameters.with_gradients()
@@ -55,25 +69,24 @@ class Alone:
             self._made_for = self._parameters.entries, used
             kinds: dict[object, list[Entry]] = {}
             for entry in select(self._parameters.entries, used):
-                kinds.setdefault((entry.device, entry.dtype), []).append(entry)
+                kinds.setdefault((entry.device, entry.dtype, entry.matrix), []).append(entry)
             self._buckets = [Bucket(kind, optimizer, self._abstain) for kind in kinds.values()]
 
         def cast(as_zeros: bool) -> str:
             for bucket in self._buckets:
                 bucket.cast(groups, gradients_of(bucket.entries, as_zeros), 0, 1)
             name = first_nonfinite(self._buckets)
-            return name and f"'{name}'"
+            return name and f"'{name}'" + f" on rank {_log.job().rank}" * is_own
 
-        if self._skips.commits(cast):
+        if self._skips.commits(cast, _log.THIS_RANK if is_own else None):
             for bucket in self._buckets:
                 bucket.commit(groups, bucket.ballot, used)
 
 
-class SignOptimizerBase(UpdateRule, torch.optim.Optimizer):
-    # Class-level, because torch pickles and copies an optimizer without its other attributes.
-    _alone: Alone | None = None
-    _stand_in: Callable[[], object] | None = None  # A DistributedOptimizer's, during its step.
-    _has_warned_of_lr = False
+class OptimizerBase(torch.optim.Optimizer):
+    """Its state is fp32, or fp64 for fp64 weights, and has a "master" for each 16-bit weight."""
+
+    state_names: ClassVar[tuple[str, ...]]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         options = {**self.defaults, **param_group}
@@ -81,38 +94,9 @@ class SignOptimizerBase(UpdateRule, torch.optim.Optimizer):
         require("weight_decay", options["weight_decay"])
         self._check(options)
         super().add_param_group(param_group)
-        self._look_at_lr()
 
     def _check(self, options: dict[str, Any]) -> None:
         """Raise ValueError for a group's options that the rule cannot use."""
-
-    def _look_at_lr(self) -> None:
-        self._has_warned_of_lr = self._has_warned_of_lr or warns_of_lr(self, type(self).__name__)
-
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
-
-    @_torch.never_compiled
-    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
-        """Take one step. Unwrapped, that is the step of a world of one rank."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        self._look_at_lr()
-        if self._stand_in is not None:
-            self._stand_in()
-            return loss
-        if self._alone is None:
-            self._alone = Alone(Parameters(), Skips())
-            if (ranks := _log.job().size) > 1:
-                _log.warn(
-                    f"this job has {ranks} ranks, but a {type(self).__name__} steps on one rank's "
-                    "gradients alone; wrap it in hs.DistributedOptimizer"
-                )
-        self._alone.step(self)
-        return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, which would round the fp32 state of 16-bit weights to 16 bits."""
@@ -141,6 +125,48 @@ class SignOptimizerBase(UpdateRule, torch.optim.Optimizer):
         for state in self.state.values():
             if "step" in state:
                 state["step"] = int(state["step"])
+
+
+class SignOptimizerBase(UpdateRule, OptimizerBase):
+    # Class-level, because torch pickles and copies an optimizer without its other attributes.
+    _alone: Alone | None = None
+    _stand_in: Callable[[], object] | None = None  # A DistributedOptimizer's, during its step.
+    _has_warned_of_lr = False
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        self._look_at_lr()
+
+    def _before_update(self) -> None:
+        self._look_at_lr()
+
+    def _look_at_lr(self) -> None:
+        self._has_warned_of_lr = self._has_warned_of_lr or warns_of_lr(self, type(self).__name__)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
+
+    @_torch.never_compiled
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
+        """Take one step. Unwrapped, that is the step of a world of one rank."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._before_update()
+        if self._stand_in is not None:
+            self._stand_in()
+            return loss
+        if self._alone is None:
+            self._alone = Alone(Parameters(), Skips())
+            if (ranks := _log.job().size) > 1:
+                _log.warn(
+                    f"this job has {ranks} ranks, but a {type(self).__name__} steps on one rank's "
+                    "gradients alone; wrap it in hs.DistributedOptimizer"
+                )
+        self._alone.step(self)
+        return loss
 
 
 class SignOptimizer(SignOptimizerBase, abc.ABC):

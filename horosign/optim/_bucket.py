@@ -24,7 +24,19 @@ class UpdateRule:
     state_names: ClassVar[tuple[str, ...]] = ()
     _kernel: ClassVar[Rule] = Rule.SIGN
     _in_python: ClassVar[bool] = False
+    # Python makes the kernel's `_inputs`, in the state's dtype, and has state of its own to update.
+    _partly_in_python: ClassVar[bool] = False
     _moves_weights: ClassVar[bool] = True
+
+    def _rule_for(self, entry: Entry) -> UpdateRule:
+        """The rule of the bucket that has `entry`."""
+        return self
+
+    def _inputs(
+        self, entries: Sequence[Entry], gradients: Gradients, states: list[State], groups: Groups
+    ) -> Gradients:
+        """What the kernels read of a bucket's gradients."""
+        return gradients
 
     def _scalars(self, group: dict[str, Any]) -> tuple[float, float, float]:
         """The kernel's beta1, beta2 and eps."""
@@ -83,12 +95,12 @@ class Bucket:
         self.mask = sum(1 << entry.index for entry in entries)
         self.dtype, self.device = entries[0].dtype, entries[0].device
         self.name = entries[0].name + (f" and {len(entries) - 1} more" if len(entries) > 1 else "")
-        self._rule = rule
+        self._rule = rule = rule._rule_for(entries[0])
         self._parameters = [entry.parameter for entry in entries]
-        self._state_dtype = torch.promote_types(self.dtype, torch.float32)
+        self._state_dtype = entries[0].wide
         self._has_master = rule._moves_weights and self._state_dtype != self.dtype
-        # Gradients of another dtype than their weights are read in that of the state.
-        is_mixed = any(entry.grad_dtype != self.dtype for entry in entries)
+        # Directions, and gradients of another dtype than their weights, are read in the state's.
+        is_mixed = rule._partly_in_python or any(e.grad_dtype != self.dtype for e in entries)
         self._grad_dtype = self._state_dtype if is_mixed else self.dtype
         self._abstain = abstain
         self._kernels = _kernels.kernels(self.device)
@@ -107,6 +119,7 @@ class Bucket:
 
         # What the last cast read. It is held for the commit, which reads it again.
         self._gradients: list[torch.Tensor | None] = []
+        self._inputs: Gradients = []
         self._states: list[State] = []
 
     def table(self, fields: np.dtype[np.void]) -> _kernels.Slots:
@@ -188,7 +201,8 @@ class Bucket:
             for entry, gradient in zip(self.entries, gradients, strict=True)
         ]
         self._states = list(map(self._state_of, self.entries))
-        slots["gradient"] = [0 if g is None else g.data_ptr() for g in self._gradients]
+        self._inputs = rule._inputs(self.entries, self._gradients, self._states, groups)
+        slots["gradient"] = [0 if g is None else g.data_ptr() for g in self._inputs]
         steps = [int(state["step"]) for state in self._states]
         self._fill(("beta1", "beta2", "eps"), [rule._scalars(group) for group in groups])
         if rule._kernel is Rule.ADAMW:
@@ -279,8 +293,9 @@ class Bucket:
     def _update_in_python(
         self, groups: Groups, entries: Sequence[Entry], states: Sequence[State]
     ) -> None:
-        if self._rule._in_python:
+        if self._rule._in_python or self._rule._partly_in_python:
             self._call("update", groups, entries)
+        if self._rule._in_python:
             tiny = torch.finfo(self._state_dtype).tiny
             for tensor in (state[name] for state in states for name in self._rule.state_names):
                 tensor.masked_fill_(tensor.abs() < tiny, 0)
@@ -316,4 +331,4 @@ class Bucket:
 
     def release(self) -> None:
         """Let go of the gradients, which zero_grad() is about to free."""
-        self._gradients, self._states = [], []
+        self._gradients, self._inputs, self._states = [], [], []

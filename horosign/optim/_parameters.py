@@ -25,8 +25,19 @@ def _form(
     return dtype, parameter.shape, stride, parameter.device, declared
 
 
+def _matrix(parameter: torch.Tensor, group: dict[str, Any]) -> tuple[int, int] | None:
+    """The rows and columns as which it takes Muon's direction, if it does."""
+    has_rows, choice = parameter.dim() > 1, group.get("muon", False)
+    if not (parameter.numel() and (has_rows if choice is None else choice)):
+        return None
+    rows = len(parameter) if has_rows else 1
+    return rows, parameter.numel() // rows
+
+
 class Entry:
     """One parameter. Kernels walk it in memory order: the dimensions as listed in `order`."""
+
+    matrix: tuple[int, int] | None = None
 
     def __init__(self, parameter: torch.Tensor, index: int, group: int, name: str) -> None:
         if type(parameter) is not torch.Tensor and _torch.is_sharded(parameter):
@@ -37,8 +48,9 @@ class Entry:
         self.parameter, self.index, self.group, self.name = parameter, index, group, name
         self._form = _form(parameter)
         self.dtype, self.shape, self.stride, self.device, declared = self._form
+        self.wide = torch.promote_types(self.dtype, torch.float32)  # The dtype of its state.
         # With none declared any dtype may come, and 16 bits could round it.
-        self.grad_dtype = declared or torch.promote_types(self.dtype, torch.float32)
+        self.grad_dtype = declared or self.wide
         self.numel = parameter.numel()
         self.order = sorted(range(len(self.stride)), key=lambda dim: -self.stride[dim])
 
@@ -94,12 +106,20 @@ class Entry:
         state["master"] = master
         return master
 
+    def exact_in(self, state: dict[str, Any]) -> torch.Tensor:
+        """The weight, or for 16 bits its master, once that has adopted any edits of the weight."""
+        weight = self.parameter.detach()
+        if self.dtype.itemsize != 2:
+            return weight
+        master = self.master_in(state)
+        return torch.where(master.to(self.dtype) == weight, master, weight, out=master)
+
     def empty(self, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_permuted(self.shape, self.order, dtype=dtype, device=self.device)
 
 
-def _ids(groups: Groups) -> list[list[int]]:
-    return [list(map(id, group["params"])) for group in groups]
+def _ids(groups: Groups) -> list[list[object]]:
+    return [[group.get("muon"), *map(id, group["params"])] for group in groups]
 
 
 class Parameters:
@@ -110,7 +130,7 @@ class Parameters:
         self._lazy: list[torch.Tensor] = []  # They are left out until a forward gives them a shape.
         self.entries: list[Entry] = []
         self._names = names or {}
-        self._groups: list[list[int]] = []
+        self._groups: list[list[object]] = []
 
     def has_members_of(self, groups: Groups) -> bool:
         return _ids(groups) == self._groups and all(map(is_lazy, self._lazy))
@@ -129,9 +149,9 @@ class Parameters:
                 elif parameter not in entries:
                     index = len(entries)
                     name = self._names.get(parameter) or torchs_names.get(parameter)
-                    entries[parameter] = Entry(
-                        parameter, index, number, name or f"parameter.{index}"
-                    )
+                    entry = Entry(parameter, index, number, name or f"parameter.{index}")
+                    entry.matrix = _matrix(parameter, group) if self._takes_signs else None
+                    entries[parameter] = entry
         for entry in (entry for entry in entries.values() if entry.parameter.requires_grad):
             entry.require(self._takes_signs)
         self.entries, self._groups, self._lazy = list(entries.values()), _ids(groups), lazy

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from horosign._kernels import Rule
-from horosign.optim._base import Params, SignOptimizerBase, require
+from horosign.optim._base import Params, SignOptimizerBase, require, require_adams, require_betas
 
 # Options of torch's AdamW that would change the result: the one value that fits, and the remedy.
 _FIXED_OPTIONS = {
@@ -16,13 +16,6 @@ _FIXED_OPTIONS = {
     "differentiable": (False, "a sign has no useful derivative, so use torch.optim.AdamW"),
     "decoupled_weight_decay": (True, "leave it out, or add the penalty to the loss instead"),
 }
-
-
-def _require_betas(betas: tuple[float, float]) -> None:
-    if len(betas) != 2:
-        raise ValueError(f"betas is {betas}; pass two numbers")
-    for beta in betas:
-        require("a beta", beta, below=1)
 
 
 def _require_fixed(options: dict[str, Any]) -> None:
@@ -78,7 +71,7 @@ class Lion(SignOptimizerBase):
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
 
     def _check(self, options: dict[str, Any]) -> None:
-        _require_betas(options["betas"])
+        require_betas(options["betas"])
 
     def _scalars(self, group: dict[str, Any]) -> tuple[float, float, float]:
         return float(group["betas"][0]), float(group["betas"][1]), 0.0
@@ -124,9 +117,7 @@ class SignAdamW(SignOptimizerBase):
 
     def _check(self, options: dict[str, Any]) -> None:
         _require_fixed(options)
-        _require_betas(options["betas"])
-        if not 1e-37 <= options["eps"] < float("inf"):
-            raise ValueError(f"eps is {options['eps']}; it must be finite and at least 1e-37")
+        require_adams(options)
 
     def _scalars(self, group: dict[str, Any]) -> tuple[float, float, float]:
         return float(group["betas"][0]), float(group["betas"][1]), float(group["eps"])

@@ -90,6 +90,14 @@ def test_the_batch_of_a_delayed_verdict_is_repeated(device, steps):
     Training(device, hs.Delayed()).run([[(None, steps)]])
 
 
+@pytest.mark.parametrize("steps", [1, 3, 5, 9])
+def test_the_batches_of_a_round_of_local_steps_are_repeated(device, steps):
+    training = Training(device, hs.Local(2, bits=32))
+    training.run([[(None, steps)]])
+    start = training.starts[1]
+    assert start["epoch"] * SAMPLES + start["processed_num"] >= (steps - 4) * hs.size()
+
+
 @pytest.mark.parametrize(
     ("schedule", "processed"), [(None, 3), (hs.Delayed(), 0), (hs.Async(math.inf, quorum=3), 0)]
 )

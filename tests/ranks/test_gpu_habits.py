@@ -124,6 +124,8 @@ def test_a_poll_leaves_a_copy_on_the_device_to_itself_and_keeps_its_source(devic
         ("SignAdamW", {"schedule": hs.Delayed()}),
         ("SGD", {"schedule": hs.Delayed()}),
         ("Signum", {"schedule": hs.Async()}),
+        ("SGD", {"schedule": hs.Local(3, 0.8, 0.6)}),
+        ("SignMuon", {}),
     ],
     ids=str,
 )

@@ -35,6 +35,10 @@ HOROSIGN_INLINE void prefetch_after(const T* array, int64_t word) {
   }
 }
 
+// The format of F's arithmetic.
+template <class F>
+using WideOf = std::conditional_t<kHasMaster<F>, Float32<typename F::Lanes>, F>;
+
 // A slot's gradient and state, a vector at a time.
 template <class F, Rule kRule>
 struct Inputs {
@@ -126,7 +130,7 @@ template <class F, Rule kRule>
 void commit_tensor(const Slot& slot, Bits verdict) {
   using Raw = typename F::Raw;
   using V = typename F::Value;
-  using Wide = std::conditional_t<kHasMaster<F>, Float32<typename F::Lanes>, F>;
+  using Wide = WideOf<F>;
   const Inputs<F, kRule> inputs(slot);
   auto* const weight = static_cast<typename F::Stored*>(slot.weight);
   float* const master = kHasMaster<F> ? slot.master : nullptr;
@@ -169,7 +173,7 @@ template <class F>
 bool advance_tensor(const Track& track, const Bits* bits) {
   using T = typename F::Number;
   using V = typename F::Value;
-  using Wide = std::conditional_t<kHasMaster<F>, Float32<typename F::Lanes>, F>;
+  using Wide = WideOf<F>;
   auto* const weight = static_cast<typename F::Stored*>(track.weight);
   T* const shared = static_cast<T*>(track.shared);
   const Moves<T> moves = moves_of<T>(track);

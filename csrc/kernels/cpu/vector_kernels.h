@@ -1,6 +1,7 @@
 // The Kernels of one CPU path, written once over a layer from lanes.h.
 #pragma once
 
+#include "kernels/cpu/distance_passes.h"
 #include "kernels/cpu/exact_mode.h"
 #include "kernels/cpu/passes.h"
 #include "kernels/kernels.h"
@@ -41,6 +42,29 @@ class VectorKernels final : public Kernels {
       for (int64_t i = 0; i < tracks.count; ++i) {
         if (advance_tensor<decltype(format)>(tracks.tracks[i], tracks.bits)) edited[i] = 1;
       }
+    });
+  }
+
+  void measure(const Distances& distances, void* ballot, int32_t* nonfinite,
+               Stream) const override {
+    const ExactMode exact;
+    with_float_format<L>(distances.dtype, "measure", [&](auto format) {
+      for (int64_t i = 0; i < distances.count; ++i) {
+        const Stretch& stretch = distances.stretches[i];
+        if (!measure_stretch<decltype(format)>(stretch, distances.whole, ballot) && nonfinite) {
+          nonfinite[i] = 1;
+        }
+      }
+    });
+  }
+
+  void outer_step(const Distances& distances, const OuterStep& step, Stream) const override {
+    const ExactMode exact;
+    with_float_format<L>(distances.dtype, "outer_step", [&](auto format) {
+      using F = decltype(format);
+      const auto pass =
+          distances.whole ? outer_step_stretch<F, true> : outer_step_stretch<F, false>;
+      for (int64_t i = 0; i < distances.count; ++i) pass(distances.stretches[i], step);
     });
   }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/cuda/bucket_bodies.h"
+#include "kernels/cuda/distance_bodies.h"
 #include "kernels/cuda/flat_bodies.h"
 #include "kernels/kernels.h"
 
@@ -51,6 +52,22 @@ class GridKernels final : public Kernels {
       }
       const Advance<F> body{{tracks.bits[0], tracks.bits[1], tracks.bits[2]}, edited};
       launch(body, rows.data(), rows.size(), blocks, stream);
+    });
+  }
+
+  void measure(const Distances& distances, void* ballot, int32_t* nonfinite,
+               Stream stream) const override {
+    with_float_format<ThreadLanes>(distances.dtype, "measure", [&](auto format) {
+      using F = decltype(format);
+      launch_over<F>(distances, Measure<F>{distances.whole, ballot, nonfinite}, stream);
+    });
+  }
+
+  void outer_step(const Distances& distances, const OuterStep& step, Stream stream) const override {
+    with_float_format<ThreadLanes>(distances.dtype, "outer_step", [&](auto format) {
+      using F = decltype(format);
+      const StepOuter<F> body{distances.whole, step, factors_of<typename F::Number>(step)};
+      launch_over<F>(distances, body, stream);
     });
   }
 
@@ -139,6 +156,23 @@ class GridKernels final : public Kernels {
       row.zero_negative = slot.zero_negative != 0;
       row.factors = factors_of<T>(slot);
       blocks += blocks_for(slot.numel, kTile);
+    }
+    launch(body, rows.data(), rows.size(), blocks, stream);
+  }
+
+  template <class F, class Body>
+  void launch_over(const Distances& distances, const Body& body, Stream stream) const {
+    using T = typename F::Number;
+    std::vector<StretchRow<F>>& rows = empty_rows<StretchRow<F>>();
+    int64_t blocks = 0;
+    for (int64_t i = 0; i < distances.count; ++i) {
+      const Stretch& s = distances.stretches[i];
+      if (!s.numel) continue;
+      rows.push_back({blocks, s.numel, s.first_word, static_cast<typename F::Stored*>(s.weight),
+                      kHasMaster<F> ? reinterpret_cast<T*>(s.master) : nullptr,
+                      static_cast<T*>(s.shared), static_cast<T*>(s.momentum),
+                      static_cast<int32_t>(i)});
+      blocks += blocks_for(s.numel, Body::kTile);
     }
     launch(body, rows.data(), rows.size(), blocks, stream);
   }

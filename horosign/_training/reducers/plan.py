@@ -61,7 +61,7 @@ class Plan:
         filling: dict[object, tuple[list[Entry], int]] = {}
         for entry in planned:
             listed = lists.get(entry.parameter)
-            kind = entry.device, entry.dtype, entry.grad_dtype, listed
+            kind = entry.device, entry.dtype, entry.grad_dtype, entry.matrix, listed
             bucket, numel = filling.get(kind, ([], 0))
             if not bucket or (listed is None and numel >= full):
                 bucket, numel = [], 0

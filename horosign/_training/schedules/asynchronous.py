@@ -1,9 +1,7 @@
 """Voting at each rank's own pace. No call but flush() waits for all ranks, not even the checks."""
 
-import contextlib
 import weakref
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +11,6 @@ from horosign._collectives.options import is_sharded
 from horosign._errors import MismatchError
 from horosign._job import session as _session
 from horosign._job.process_sets import resolve
-from horosign._job.session import Members
 from horosign._torch import Scaling
 from horosign._training import checks
 from horosign._training.reducers import agreement
@@ -47,8 +44,8 @@ def rules_for(choice: Async, size: int) -> Rules:
 
 class AsyncSchedule(Deferred[RoundVote]):
     def __init__(self, reducer: RoundVote, weights: MakeWeights, choice: Async) -> None:
-        super().__init__(reducer, weights, choice)
-        self._choice = choice
+        super().__init__(reducer, choice)
+        self._make_weights, self._choice = weights, choice
         self.log: deque[Round] = deque(maxlen=LOGGED_ROUNDS)
         self._steps = 0
         self._comparisons = Comparisons(self.replica)
@@ -100,26 +97,17 @@ class AsyncSchedule(Deferred[RoundVote]):
                     f"the model is on {device}, but was on {self._rounds.device} when its "
                     "optimizer was wrapped with hs.Async; move it before wrapping"
                 )
-            self.make_buckets(travelling)
+            self.make_buckets(travelling, self._make_weights)
         if self.is_flushed:
             self.is_flushed = False
             self._comparisons.open(self.reducer.plan.mask, self.reducer.has_loaded)
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        """Where ballots do not fit together, the comparison of the models can say why."""
-        try:
-            yield
-        except MismatchError:
-            self._comparisons.review(waits=True)
-            raise
 
     def step(self, scaling: Scaling | None) -> bool:
         vote = self.reducer
         self._follow_model()
         self.counted = self.counted or dict.fromkeys(self.replica.members.ranks, self.mark())
         self._comparisons.review(waits=False)
-        with self._explained():
+        with self._comparisons.explaining():
             owed = self._last_cast if self._await_ballot() else -1
             ballots = {owed: vote.ballot.clone()} if self._last_applied < owed else {}
             try:
@@ -148,11 +136,6 @@ class AsyncSchedule(Deferred[RoundVote]):
     def _rates(self) -> list[tuple[float, float]]:
         return [(float(g["lr"]), float(g["weight_decay"])) for g in self.replica.groups]
 
-    @property
-    def _itself(self) -> Members:
-        """The audience for a warning about what only this rank knows."""
-        return Members.of([self.replica.session.rank], self.replica.session.rank)
-
     def _await_ballot(self) -> bool:
         if (is_accepted := self._rounds.is_accepted()) is None:
             return False
@@ -165,7 +148,7 @@ class AsyncSchedule(Deferred[RoundVote]):
                 f"{len(self._discarded)} ballots came too late and were discarded, so its data "
                 "goes unused; give it smaller batches, or raise lagged_grad_discard_ratio or, if "
                 "the others have finished, quorum",
-                self._itself,
+                _log.THIS_RANK,
             )
         return is_accepted
 
@@ -177,7 +160,7 @@ class AsyncSchedule(Deferred[RoundVote]):
     def _send(self) -> int:
         """Returns the parameters that the ballot votes on, which are none if none was cast."""
         replica, vote, used = self.replica, self.reducer, self.replica.parameters.with_gradients()
-        if not (replica.skips.commits(self._cast, self._itself) and used):
+        if not (replica.skips.commits(self._cast, _log.THIS_RANK) and used):
             return 0
         ballot, model = vote.seal(used), replica.checks.digests["model"]
         step, agreed, mark = float(self._steps), self._agreed.values[0], self.mark()
@@ -227,7 +210,7 @@ class AsyncSchedule(Deferred[RoundVote]):
         self.weights.take_off()
         if compares:
             self._comparisons.await_opening()
-        with self._explained():
+        with self._comparisons.explaining():
             for verdict in self._rounds.flush():
                 self._apply(verdict, {})
             self._await_ballot()

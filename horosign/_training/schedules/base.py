@@ -22,6 +22,7 @@ _UNDER_DDP = (
 
 class Schedule(abc.ABC, Generic[_Reducer]):
     moves_weights = True  # Or it only gets the gradients ready for the optimizer's own step.
+    steps_alone = False  # The optimizer's own step is on gradients that no other rank has.
     skips_synchronize = False
 
     def __init__(self, reducer: _Reducer) -> None:
@@ -31,6 +32,9 @@ class Schedule(abc.ABC, Generic[_Reducer]):
     @abc.abstractmethod
     def step(self, scaling: Scaling | None) -> bool:
         """Do the job's part of a step, and say whether the optimizer's own update is to follow."""
+
+    def after_step(self) -> None:
+        """Once for each step, after the optimizer's own update, or where that would have been."""
 
     def mode(self) -> str:
         return self.reducer.mode()

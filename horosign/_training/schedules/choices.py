@@ -1,4 +1,4 @@
-"""The two schedules under which a step does not wait for its own verdict."""
+"""The schedules under which a step does not wait for its own verdict."""
 
 import math
 import numbers
@@ -72,6 +72,43 @@ class Async:
             checked_integer("quorum", self.quorum, 1)
         checked_integer("max_backlog", self.max_backlog, 1, MAX_BACKLOG)
         _require_boolean("local_update", self.local_update)
+
+
+@dataclass(frozen=True)
+class Local:
+    """Send far less than a bit: step alone, and exchange each weight once in `steps` steps.
+
+    >>> optimizer = hs.DistributedOptimizer(optimizer, schedule=hs.Local(16))
+
+    It serves any optimizer. Each step sends, for one `steps`-th of the model, how far this rank has
+    gone from the shared weights: as signs with a scale for every 64, or whole if `bits` is 32.
+    `delay` steps later the ranks' mean moves the shared weights, by a step of SGD with `outer_lr`
+    and Nesterov's `outer_momentum`. The first `warmup_steps` steps are synchronous. Every rank must
+    take the same number of steps, and then call `optimizer.flush()`.
+    """
+
+    steps: int
+    outer_lr: float = 1.0
+    outer_momentum: float = 0.0
+    _: KW_ONLY
+    delay: int = 1
+    bits: int = 1
+    warmup_steps: int = 0
+
+    def __post_init__(self) -> None:
+        checked_integer("delay", self.delay, 0, checked_integer("steps", self.steps, 1))
+        checked_integer("warmup_steps", self.warmup_steps, 0)
+        lr: object = self.outer_lr
+        momentum: object = self.outer_momentum
+        if not isinstance(lr, numbers.Real) or not 0 < float(lr) < math.inf:
+            raise ValueError(f"outer_lr is {lr!r}; pass a finite number above 0")
+        if not isinstance(momentum, numbers.Real) or not 0 <= float(momentum) < 1:
+            raise ValueError(f"outer_momentum is {momentum!r}; pass a number from 0 to below 1")
+        if self.bits not in (1, 32):
+            raise ValueError(f"bits is {self.bits!r}; pass 1, or 32 to send whole distances")
+
+
+Choice = Delayed | Async | Local
 
 
 class Round(NamedTuple):

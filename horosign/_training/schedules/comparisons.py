@@ -1,6 +1,10 @@
-"""Comparing replicas in the background, for ranks that are at different verdicts."""
+"""Comparing replicas in the background, for ranks that do not wait for each other."""
 
+import contextlib
 from collections import deque
+from collections.abc import Iterator, Sequence
+
+import torch
 
 from horosign._errors import MismatchError
 from horosign._job.reports import Description, Report, first_difference, post
@@ -8,6 +12,9 @@ from horosign._job.session import Own, Pending
 from horosign._training import checks
 from horosign._training.replica import Replica
 from horosign._training.same_data import describe_gradients, warn_of_same_data
+from horosign.optim._parameters import Entry
+
+Weights = Sequence[tuple[Entry, torch.Tensor]]
 
 
 class Comparisons:
@@ -22,12 +29,12 @@ class Comparisons:
         self._pending: deque[Pending] = deque()
         self._opening: Pending | None = None  # The first since a flush.
 
-    def start(self, **topics: Description) -> Pending | None:
-        """Of the weights, and of any further `topics`."""
+    def start(self, weights: Weights | None = None, /, **topics: Description) -> Pending | None:
+        """Of `weights`, by default those in the model, and of any further `topics`."""
         replica, is_quiet = self._replica, not topics
         if replica.members.size == 1:
             return None
-        topics["weights"] = checks.describe_weights(replica.weights())
+        topics["weights"] = checks.describe_weights(weights or replica.weights())
         name = Own(f"the comparison of optimizer {replica.number}", counted=True)
         self._pending.append(post(replica.session, replica.members, name, topics, quiet=is_quiet))
         return self._pending[-1]
@@ -48,6 +55,15 @@ class Comparisons:
         if self._opening is not None:
             self._opening.wait()
             self.review(waits=False)
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Where ballots do not fit together, the comparison of the models can say why."""
+        try:
+            yield
+        except MismatchError:
+            self.await_opening()
+            raise
 
     def review(self, waits: bool) -> None:
         while self._pending and (waits or self._pending[0].poll()):

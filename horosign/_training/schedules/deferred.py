@@ -19,11 +19,11 @@ from horosign._job.reports import Report, share
 from horosign._torch import Scaling
 from horosign._training import checks
 from horosign._training.reducers.base import Reducer
-from horosign._training.reducers.voting import Voting
 from horosign._training.report import Mark
 from horosign._training.schedules.base import Schedule
-from horosign._training.schedules.choices import Async, Delayed
+from horosign._training.schedules.choices import Choice
 from horosign._training.weights.base import MakeWeights, SharedWeights
+from horosign.optim._base import OptimizerBase
 from horosign.optim._parameters import Entry, mask_of
 
 _Reducer = TypeVar("_Reducer", bound=Reducer[Any])
@@ -33,16 +33,16 @@ _Reducer = TypeVar("_Reducer", bound=Reducer[Any])
 _global: dict[int, weakref.ref[Deferred[Any]]] = {}
 _all: weakref.WeakSet[Deferred[Any]] = weakref.WeakSet()
 _UNFLUSHED = (
-    "an optimizer under hs.Delayed or hs.Async was left with verdicts outstanding, so its last "
-    "steps are lost and the ranks' weights may differ; call optimizer.flush() on every rank at the "
-    "end of training, before saving the model"
+    "an optimizer with a schedule was left with verdicts outstanding, so its last steps are lost "
+    "and the ranks' weights may differ; call optimizer.flush() on every rank at the end of "
+    "training, before saving the model"
 )
 
 
 class Deferred(Schedule[_Reducer]):
-    def __init__(self, reducer: _Reducer, weights: MakeWeights, choice: Delayed | Async) -> None:
+    def __init__(self, reducer: _Reducer, choice: Choice) -> None:
         super().__init__(reducer)
-        self._make_weights, self._name = weights, type(choice).__name__
+        self._name = type(choice).__name__
         self._shows_shared = self._has_abandoned = False
         self._home = session.active  # The session in which the replicas were last made equal.
         self.mark: Callable[[], Mark] = tuple
@@ -98,7 +98,7 @@ class Deferred(Schedule[_Reducer]):
         roots = dict.fromkeys(entries, self.replica.members.ranks[0])
         changed = self._equalize("restart", [(e, e.parameter.detach()) for e in entries], roots)
         _torch.mark_changed([entry.parameter for entry, _ in changed])
-        if isinstance(self.reducer, Voting):
+        if isinstance(self.replica.optimizer, OptimizerBase):
             halves = (e for e in entries if e.dtype.itemsize == 2 and e.parameter.requires_grad)
             self._equalize("restart", [(e, e.master_in(state[e.parameter])) for e in halves], roots)
 
@@ -120,7 +120,7 @@ class Deferred(Schedule[_Reducer]):
         return differ
 
     def check_step(self, scaling: Scaling | None) -> None:
-        if scaling is not None:
+        if scaling is not None and not self.steps_alone:
             raise ValueError(
                 f"a GradScaler needs all ranks to agree on a step before it is taken, which "
                 f"hs.{self._name} does not wait for; use bfloat16, which needs no scaler, or leave "
@@ -138,23 +138,24 @@ class Deferred(Schedule[_Reducer]):
                 )
         self.replica.refresh()
 
-    def needs_buckets(self) -> int | None:
-        """The parameters that must travel, if some have been added, unfrozen or converted.
-
-        Those are all the trainable ones: no step waits to learn which of them have gradients.
-        """
+    def trainable(self) -> int:
+        """The parameters that must travel: no step waits to learn which of them have gradients."""
         self.refresh()
         parameters = (entry.parameter for entry in self.replica.entries)
-        trainable = mask_of([p.requires_grad or p.grad is not None for p in parameters])
+        return mask_of([p.requires_grad or p.grad is not None for p in parameters])
+
+    def needs_buckets(self) -> int | None:
+        """The parameters to make them for, if some have been added, unfrozen or converted."""
+        trainable = self.trainable()
         if self.planned is not self.replica.entries:
             return trainable
         travelling = self.reducer.plan.mask
         return trainable | travelling if trainable & ~travelling else None
 
-    def make_buckets(self, travelling: int) -> None:
+    def make_buckets(self, travelling: int, make_weights: MakeWeights) -> None:
         self.reducer.plan.mask, self.planned = travelling, self.replica.entries
         self.reducer.make_buckets()
-        self.weights = self._make_weights(self.reducer)
+        self.weights = make_weights(self.reducer)
 
     @contextlib.contextmanager
     def shared_weights(self) -> Iterator[None]:

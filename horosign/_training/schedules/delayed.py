@@ -19,6 +19,7 @@ from horosign._training.report import Mark, StepReport, absent, decide, pack, un
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Delayed
 from horosign._training.schedules.deferred import Deferred
+from horosign._training.schedules.warm_up import WarmUp
 from horosign._training.weights.base import MakeWeights
 from horosign.optim._bucket import first_nonfinite
 from horosign.optim._parameters import select
@@ -35,10 +36,10 @@ class _Sent(NamedTuple):
 class DelayedSchedule(Deferred[Reducer[Any]]):
     def __init__(self, warm_up: Schedule[Any], weights: MakeWeights, choice: Delayed) -> None:
         """It drives the reducer of `warm_up`, which takes the synchronous steps."""
-        super().__init__(warm_up.reducer, weights, choice)
-        self._warm_up, self._choice = warm_up, choice
-        self._steps = 0  # Counted up to the end of the warm-up.
-        self._has_started = self._must_agree_on_steps = self._has_warned_of_edits = False
+        super().__init__(warm_up.reducer, choice)
+        self._warm_up = WarmUp(warm_up, choice.warmup_steps)
+        self._make_weights, self._choice = weights, choice
+        self._has_warned_of_edits = False
 
     def forget(self) -> None:
         super().forget()
@@ -46,7 +47,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
         self._verdict: Move | None = None  # It is here, and has yet to be applied.
 
     def mode(self) -> str:
-        what = "verdict" if self._warm_up.moves_weights else "average"
+        what = "verdict" if self._warm_up.schedule.moves_weights else "average"
         return f"{super().mode()}, and applies each {what} one step late"
 
     def start_afresh(self, in_new_session: bool) -> None:
@@ -54,27 +55,18 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
             super().start_afresh(in_new_session)
         if in_new_session:
             self.forget()  # Survivors may have applied different verdicts.
-        self._must_agree_on_steps, self._has_started = self._has_started, True
-
-    def _warms_up(self) -> bool:
-        """Count a step, and say whether it is a synchronous one."""
-        if self._must_agree_on_steps and self._choice.warmup_steps:
-            self._steps = max(report.content for report in self._share("warm-up", self._steps))
-        self._must_agree_on_steps = False
-        if self._steps >= self._choice.warmup_steps:
-            return False
-        self._steps += 1
-        return True
+        self._warm_up.start_afresh()
 
     def step(self, scaling: Scaling | None) -> bool:
-        if self._warms_up():
-            return self._warm_up.step(scaling)
+        if self._warm_up.lasts():
+            self._warm_up.taken += 1
+            return self._warm_up.schedule.step(scaling)
         replica = self.replica
         self._take_in()
         if (travelling := self.needs_buckets()) is not None:
             if self.planned is not None:
                 self._drain("changes its trainable parameters", compares=False)
-            self.make_buckets(travelling)
+            self.make_buckets(travelling, self._make_weights)
         try:
             nonfinite, zeroed = replica.skips.cast(self._cast)
             used = 0 if nonfinite else replica.parameters.with_gradients()
@@ -193,9 +185,9 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
             self._drain("flushes", compares)
 
     def shared_state(self) -> dict[str, Any]:
-        return {**super().shared_state(), "warmup_steps_taken": self._steps}
+        return {**super().shared_state(), "warmup_steps_taken": self._warm_up.taken}
 
     def load_shared_state(self, shared: Mapping[str, Any]) -> None:
         super().load_shared_state(shared)
         if self.planned is None:
-            self._steps = shared.get("warmup_steps_taken", self._steps)
+            self._warm_up.taken = shared.get("warmup_steps_taken", self._warm_up.taken)

@@ -52,6 +52,20 @@ class QueuedKernels final : public Kernels {
                [copies] { return cpu().copy(copies.data(), copies.size(), nullptr), true; });
   }
 
+  void measure(const Distances& given, void* ballot, int32_t*, Stream stream) const override {
+    over(given, stream, [ballot](const Distances& copy) {
+      cpu().measure(copy, memory_behind(ballot), nullptr, nullptr);
+    });
+  }
+
+  void outer_step(const Distances& given, const OuterStep& how, Stream stream) const override {
+    over(given, stream, [how](const Distances& copy) {
+      const OuterStep step{memory_behind(how.ballots), how.voters, how.words,
+                           memory_behind(how.own),     how.lr,     how.momentum};
+      cpu().outer_step(copy, step, nullptr);
+    });
+  }
+
   void commit(const Bucket&, Bits, Stream) const override { fail("the engine never commits"); }
   void advance(const Tracks&, int32_t*, Stream) const override {
     fail("the engine moves no weight");
@@ -76,6 +90,18 @@ class QueuedKernels final : public Kernels {
     gpu_.queue(stream, [bucket = given, slots, kernel]() mutable {
       bucket.slots = slots.data();
       return kernel(bucket), true;
+    });
+  }
+
+  // The engine has one stretch at a time: a shard's remainder.
+  void over(const Distances& given, Stream stream,
+            std::function<void(const Distances&)> kernel) const {
+    CHECK(given.count == 1);
+    Stretch stretch = *given.stretches;
+    stretch.weight = memory_behind(stretch.weight);
+    gpu_.queue(stream, [distances = given, stretch, kernel]() mutable {
+      distances.stretches = &stretch;
+      return kernel(distances), true;
     });
   }
 

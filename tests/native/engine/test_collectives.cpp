@@ -1,6 +1,7 @@
 // Exact results on GPU tensors, over NCCL and staged through the host.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "fake_nccl.h"
 #include "task.h"
@@ -134,6 +135,45 @@ TEST(dense_collectives_are_exact_over_nccl) {
 
 TEST(dense_collectives_are_exact_when_staged) {
   check_everywhere(GpuTransport::Mpi, dense_collectives(), kDenseCalls);
+}
+
+// Rank r's scales are 2r + 1, whose mean is the number of ranks. Signs differ only by block.
+TEST(a_mean_of_ballots_is_exact_on_a_gpu) {
+  const auto ballot = [](int64_t words, int scale) {
+    std::string bytes;
+    for (int64_t word = 0; word < words; ++word) {
+      Block block{{uint8_t(word), 0, 0xff, 1, 2, 3, 4, 5}, 0};
+      const float wide = float(scale);
+      memcpy(&block.scale, reinterpret_cast<const char*>(&wide) + 2, 2);
+      bytes.append(reinterpret_cast<const char*>(&block), sizeof block);
+    }
+    return bytes;
+  };
+  for (const GpuTransport transport : {GpuTransport::Nccl, GpuTransport::Mpi}) {
+    Job(3, transport).run([&](const Rank& rank) {
+      Task task;
+      task.dtype = DType::Int16;
+      task.columns = sizeof(Block) / 2;
+      for (const Exchange exchange : {Exchange::Allgather, Exchange::Sharded}) {
+        for (const int64_t words : {0, 1, 20}) {
+          task.rows = {words};
+          ++task.seed;
+          const std::string expected = exchange == Exchange::Sharded
+                                           ? ballot(words, 3)
+                                           : ballot(words, 1) + ballot(words, 3) + ballot(words, 5);
+          const Started started(rank, task, true, [&](Operation& operation, Tensors& tensors) {
+            operation.request.details = MeanRequest{exchange, 1, false};
+            operation.inputs[0] = tensors.add(ballot(words, 2 * rank.rank + 1));
+            operation.outputs[0] = tensors.add_output(expected.size());
+            operation.remainder = tensors.add(std::string(7 * kWordBits * 2, '\0'));
+          });
+          CHECK(started.error(Failure::None).empty());
+          const char* result = memory_behind(static_cast<char*>(started.operation->outputs[0]));
+          CHECK(std::equal(expected.begin(), expected.end(), result));
+        }
+      }
+    });
+  }
 }
 
 // 1e8 - 1e8 + 1 is 1 in rank order, and 0 in float32 if the 1 comes before the last term.

@@ -26,7 +26,7 @@ std::vector<Request> every_request() {
            ReducescatterRequest{how}, BarrierRequest{report}, JoinRequest{},
            CastRequest{300, Exchange::Sharded, false, true, report},
            BallotRequest{300, Exchange::Sharded, 5, 2.5, 3, report}, VerdictRequest{},
-           FlushRequest{}, WithdrawalRequest{}}) {
+           FlushRequest{}, WithdrawalRequest{}, MeanRequest{Exchange::Sharded, 300, true}}) {
     CHECK(details.index() == requests.size());
     requests.emplace_back().details = details;
   }

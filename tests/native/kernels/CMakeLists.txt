@@ -1,4 +1,4 @@
-# A program that runs kernels on request, for tests/test_kernels.py.
+# A program that runs kernels on request, for tests/kernels.
 cmake_minimum_required(VERSION 3.20)
 project(kernel_server LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)

@@ -76,7 +76,19 @@ class Request {
   }
 
   void serve(const Kernels& kernels) {
-    enum { kCast, kCommit, kUnpack, kTally, kCount, kCompare, kReduce, kCopy, kAdvance };
+    enum {
+      kCast,
+      kCommit,
+      kUnpack,
+      kTally,
+      kCount,
+      kCompare,
+      kReduce,
+      kCopy,
+      kAdvance,
+      kMeasure,
+      kOuterStep
+    };
     const int64_t kernel = next();
     if (kernel <= kUnpack) {
       const auto slots = list([&] { return slot(); });
@@ -113,6 +125,18 @@ class Request {
       const Tracks tracks{
           table.data(), int64_t(table.size()), DType(next()), {bits(), bits(), bits()}};
       kernels.advance(tracks, pointer<int32_t>(), nullptr);
+    } else {
+      const auto table = list([&] {
+        return Stretch{pointer(), pointer<float>(), pointer(), pointer(), next(), next()};
+      });
+      const Distances distances{table.data(), int64_t(table.size()), DType(next()), next() != 0};
+      void* const ballots = pointer();
+      if (kernel == kMeasure) kernels.measure(distances, ballots, pointer<int32_t>(), nullptr);
+      if (kernel == kOuterStep) {
+        kernels.outer_step(
+            distances, {ballots, int(next()), next(), pointer(), next<double>(), next<double>()},
+            nullptr);
+      }
     }
     for (Buffer& buffer : buffers_) buffer.reply();
     std::fflush(stdout);

@@ -1,0 +1,14 @@
+// The two exchanges of local steps, which give every rank the same mean of scaled ballots.
+#pragma once
+
+#include "collectives/vote.h"
+
+namespace horosign {
+
+// With Exchange::Allgather, `output` gets every position's ballot, for the outer step to average.
+// With Sharded it gets one ballot: each shard's owner adds the mean to its `remainder`, rounds that
+// as any ballot is rounded, and keeps what is left. The remainder is bfloat16 and negated.
+void exchange_blocks(Program& program, Exchange exchange, int64_t words, const Block* ballot,
+                     Block* output, void* remainder);
+
+}  // namespace horosign

@@ -1,0 +1,76 @@
+"""Muon's direction (Jordan et al., 2024), and which weights of a module take it."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from horosign import _torch
+from horosign.optim._parameters import Entry, Gradients, Groups
+
+# Five rounds of this odd polynomial take every singular value that is not tiny to about 1.
+_ROUNDS, _LINEAR, _CUBIC, _QUINTIC = 5, 3.4445, -4.7750, 2.0315
+_LEAST_NORM = 1e-7
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_LAYERS = (nn.Linear, nn.MultiheadAttention, *_CONVOLUTIONS, *_TRANSPOSED)
+
+
+def _orthogonalised(stack: torch.Tensor) -> torch.Tensor:
+    """By Newton-Schulz, with the Gram matrices of the shorter side. It overwrites `stack`."""
+    x = stack.div_(torch.linalg.matrix_norm(stack, keepdim=True).clamp_(min=_LEAST_NORM))
+    if x.dtype is torch.float32 and _torch.multiplies_bfloat16(x.device):
+        x = x.bfloat16()
+    is_wide = x.shape[1] <= x.shape[2]
+    with torch.autocast(x.device.type, enabled=False):
+        for _ in range(_ROUNDS):
+            gram = x @ x.mT if is_wide else x.mT @ x
+            factor = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+            x = torch.baddbmm(x, *((factor, x) if is_wide else (x, factor)), beta=_LINEAR)
+    return x.to(stack.dtype)
+
+
+@torch.no_grad()
+def directions(
+    entries: Sequence[Entry], gradients: Gradients, momenta: Sequence[torch.Tensor], groups: Groups
+) -> list[torch.Tensor]:
+    """For entries of one `matrix`, from their momenta as they were before these gradients."""
+    shape = entries[0].matrix
+    assert shape is not None
+    stack = momenta[0].new_empty(len(entries), *shape)
+    for entry, gradient, momentum, matrix in zip(entries, gradients, momenta, stack, strict=True):
+        kept = float(groups[entry.group]["momentum"]) ** 2  # Nesterov's look ahead decays it twice.
+        if gradient is None:
+            torch.mul(momentum, kept, out=matrix.view(entry.shape))
+        else:
+            torch.lerp(momentum, gradient, 1 - kept, out=matrix.view(entry.shape))
+    return [
+        matrix.view(entry.shape).mul_(float(groups[entry.group]["gain"]) * math.sqrt(max(shape)))
+        for entry, matrix in zip(entries, _orthogonalised(stack), strict=True)
+    ]
+
+
+def groups_of(module: nn.Module) -> list[dict[str, Any]]:
+    """The weights of its hidden layers, and then the rest."""
+    layers = [m for m in module.modules() if isinstance(m, _LAYERS) or _is_conv1d(m)]
+    output = getattr(module, "get_output_embeddings", lambda: None)()
+    for last in layers[-1:] if output is None else output.modules():
+        layers = [layer for layer in layers if layer is not last]
+    holders = Counter(p for part in module.modules() for p in part.parameters(recurse=False))
+    hidden = {
+        parameter
+        for layer in layers
+        for name, parameter in layer.named_parameters(recurse=False)
+        if name.endswith("weight") and holders[parameter] == 1
+    }
+    groups = {muon: [p for p in holders if (p in hidden) == muon] for muon in (True, False)}
+    return [{"params": params, "muon": muon} for muon, params in groups.items() if params]
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """The linear layer of transformers' GPT-2, known by name so as not to import that."""
+    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)

@@ -1,0 +1,221 @@
+"""Muon for the hidden matrices and Adam for the rest: as whole steps, or as one-bit votes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+from torch.optim.adamw import adamw
+
+from horosign import _log, _torch
+from horosign._kernels import Rule
+from horosign.optim._base import OptimizerBase, Params, SignOptimizerBase, require, require_adams
+from horosign.optim._bucket import State, UpdateRule, step_factors
+from horosign.optim._matrices import directions, groups_of
+from horosign.optim._parameters import Entry, Gradients, Groups, Parameters, select
+
+_Loss = TypeVar("_Loss")
+_MOST_STACKED_ELEMENTS = 1 << 24  # A stack and its products take about four times as many floats.
+
+
+class _MuonBase(OptimizerBase):
+    _has_told_split = False
+
+    def _set_up(self, module_or_params: torch.nn.Module | Params, **defaults: Any) -> None:
+        params = module_or_params
+        params = groups_of(params) if isinstance(params, torch.nn.Module) else params
+        super().__init__(params, {**defaults, "muon": None})
+
+    def _check(self, options: dict[str, Any]) -> None:
+        require("momentum", options["momentum"], below=1)
+        require("gain", options["gain"])
+        require_adams(options)
+        if options["muon"] not in (True, False, None):
+            raise ValueError(f'a group\'s "muon" is {options["muon"]!r}; pass True or False')
+
+    def _tell_split(self) -> None:
+        """In the first step, by when lazy parameters have their shapes."""
+        if self._has_told_split:
+            return
+        self._has_told_split, parameters = True, Parameters()
+        parameters.refresh(self.param_groups)
+        trained = [entry for entry in parameters.entries if entry.parameter.requires_grad]
+        muons, adams = (
+            f"{len(sizes)} tensor(s) of {sum(sizes):,} weights"
+            for is_matrix in (True, False)
+            for sizes in [[entry.numel for entry in trained if bool(entry.matrix) is is_matrix]]
+        )
+        is_blind = any(e.matrix and self.param_groups[e.group]["muon"] is None for e in trained)
+        _log.say(
+            f"{type(self).__name__} gives Muon's direction to {muons}, and Adam's to {adams}"
+            + "; pass the module, and embeddings and the output layer get Adam's too" * is_blind
+        )
+
+
+class Muon(_MuonBase):
+    """Orthogonalised momentum for hidden matrices, and AdamW for the rest (Jordan et al., 2024).
+
+    >>> optimizer = hs.optim.Muon(model, lr=4e-3)
+    >>> optimizer = hs.DistributedOptimizer(optimizer, schedule=hs.Local(16, 0.8, 0.6))
+
+    From a module, the weights of linear layers and convolutions get Muon's direction, unless they
+    are tied or the output layer's. Of bare parameters, all with two dimensions or more do. A
+    group's `"muon": True` or `False` decides for all of its own. `gain` is about the size of an
+    element's step, in units of `lr`, so that one rate of AdamW's size serves both parts.
+    `momentum` is Muon's, and `betas` and `eps` are Adam's. Wrapped, it averages gradients.
+    """
+
+    state_names = ("exp_avg", "exp_avg_sq")
+    _stepped: Parameters | None = None  # Class-level, as torch pickles no other attributes.
+
+    def __init__(
+        self,
+        module_or_params: torch.nn.Module | Params,
+        lr: float | torch.Tensor,
+        momentum: float = 0.9,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        gain: float = 0.2,
+    ) -> None:
+        options = {"momentum": momentum, "betas": betas, "eps": eps, "gain": gain}
+        self._set_up(module_or_params, lr=lr, weight_decay=weight_decay, **options)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
+
+    @_torch.never_compiled
+    @torch.no_grad()
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
+        """Take one step."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._tell_split()
+        parameters = self._stepped = self._stepped or Parameters()
+        parameters.refresh(self.param_groups)
+        alike: dict[object, list[Entry]] = {}
+        for entry in select(parameters.entries, parameters.with_gradients()):
+            entry.require(takes_signs=True)
+            alike.setdefault((entry.matrix or entry.group, entry.device, entry.dtype), []).append(
+                entry
+            )
+        for entries in alike.values():
+            most = max(_MOST_STACKED_ELEMENTS // entries[0].numel, 1) if entries[0].matrix else None
+            for first in range(0, len(entries), most or len(entries)):
+                self._update(entries[first:][:most])
+        return loss
+
+    def _update(self, entries: Sequence[Entry]) -> None:
+        dtype = entries[0].wide
+        states: list[State] = [self.state[entry.parameter] for entry in entries]
+        for entry, state in zip(entries, states, strict=True):
+            for name in self.state_names[: 1 if entry.matrix else 2]:
+                if name not in state:
+                    state[name] = entry.empty(dtype).zero_()
+                state[name] = entry.conformed(state[name], dtype, f"the {name}")
+        weights = list(map(Entry.exact_in, entries, states))
+        gradients = [
+            entry.conformed(gradient, dtype, "the gradient")
+            for entry in entries
+            if (gradient := entry.parameter.grad) is not None
+        ]
+        momenta, groups = [state["exp_avg"] for state in states], self.param_groups
+        if entries[0].matrix:
+            steps, factors = directions(entries, gradients, momenta, groups), step_factors(groups)
+            for place, entry in enumerate(entries):
+                lr, decay = factors[entry.group]
+                momenta[place].lerp_(gradients[place], 1 - float(groups[entry.group]["momentum"]))
+                weights[place].mul_(decay).sub_(steps[place], alpha=lr)
+        else:
+            group = groups[entries[0].group]
+            adamw(
+                weights,
+                gradients,
+                momenta,
+                [state["exp_avg_sq"] for state in states],
+                [],
+                [torch.tensor(float(state.get("step", 0)), device="cpu") for state in states],
+                amsgrad=False,
+                maximize=False,
+                beta1=float(group["betas"][0]),
+                beta2=float(group["betas"][1]),
+                lr=float(group["lr"]),
+                weight_decay=float(group["weight_decay"]),
+                eps=float(group["eps"]),
+            )
+        for entry, state, weight in zip(entries, states, weights, strict=True):
+            state["step"] = state.get("step", 0) + 1
+            if weight.dtype != entry.dtype:
+                entry.parameter.copy_(weight)
+
+
+class _CarriedDirection(UpdateRule):
+    """SignMuon's rule for a bucket of matrices. The kernels keep the carry."""
+
+    state_names = ("carry", "exp_avg")
+    _kernel = Rule.CARRY
+    _partly_in_python = True
+
+    def __init__(self, optimizer: SignMuon) -> None:
+        self._optimizer = optimizer
+
+    @property
+    def state(self) -> Any:
+        return self._optimizer.state  # A load replaces it.
+
+    def _scalars(self, group: dict[str, Any]) -> tuple[float, float, float]:
+        """The kernel reads none, but a change of these shows that a cast is stale."""
+        return float(group["momentum"]), float(group["gain"]), 0.0
+
+    def _inputs(
+        self, entries: Sequence[Entry], gradients: Gradients, states: list[State], groups: Groups
+    ) -> list[torch.Tensor]:
+        found = directions(entries, gradients, [state["exp_avg"] for state in states], groups)
+        return [
+            e.conformed(d, d.dtype, "the direction") for e, d in zip(entries, found, strict=True)
+        ]
+
+    def update(
+        self, param: torch.Tensor, grad: torch.Tensor, state: State, group: dict[str, Any]
+    ) -> None:
+        state["exp_avg"].lerp_(grad, 1 - float(group["momentum"]))
+
+
+class SignMuon(_MuonBase, SignOptimizerBase):
+    """`Muon`'s direction, rounded to one bit and carried as `SignAdamW` carries Adam's.
+
+    >>> optimizer = hs.DistributedOptimizer(hs.optim.SignMuon(model, lr=4e-3))
+
+    Each rank orthogonalises its own momentum. The mean of such directions is shorter than any of
+    them, which the larger `gain` makes up for. The other arguments are `Muon`'s.
+    """
+
+    state_names = ("exp_avg", "exp_avg_sq", "carry")
+    _kernel = Rule.ADAMW
+
+    def __init__(
+        self,
+        module_or_params: torch.nn.Module | Params,
+        lr: float | torch.Tensor,
+        momentum: float = 0.9,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        gain: float = 0.4,
+    ) -> None:
+        options = {"momentum": momentum, "betas": betas, "eps": eps, "gain": gain}
+        self._set_up(module_or_params, lr=lr, weight_decay=weight_decay, **options)
+
+    def _before_update(self) -> None:
+        super()._before_update()
+        self._tell_split()
+
+    def _rule_for(self, entry: Entry) -> UpdateRule:
+        return _CarriedDirection(self) if entry.matrix else self
+
+    def _scalars(self, group: dict[str, Any]) -> tuple[float, float, float]:
+        return float(group["betas"][0]), float(group["betas"][1]), float(group["eps"])
