@@ -1,6 +1,6 @@
 """What horosign itself costs: latency, small parameters, growth, memory, idling, and many ranks.
 
-python benchmarks/overheads.py [two-ranks] [idle] [many-ranks]
+python benchmarks/overheads.py [two-ranks] [local] [idle] [many-ranks]
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,7 +26,7 @@ from harness import (
     run_ranks,
     start_gloo,
 )
-from workloads import Replay, Shapes, random_tensors, resnet50, train_step
+from workloads import Replay, Shapes, gpt2_small, random_tensors, resnet50, train_step
 
 
 class Training:
@@ -111,6 +112,42 @@ def memory() -> None:
     emit(["resident memory over 10,000 steps", figure])
 
 
+SCHEDULES = {"Local(16)": hs.Local(16), "Local(16, 0.8, 0.6)": hs.Local(16, 0.8, 0.6)}
+
+
+def adamw(schedule: hs.Local | None) -> tuple[Replay, Any]:
+    """Fused AdamW on GPT-2 small's shapes, with gradients. Without a schedule it is not wrapped."""
+    shapes = gpt2_small()
+    model = Replay(random_tensors(shapes, 0), random_tensors(shapes, 1 + hs.rank()))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    wrapped = schedule and hs.DistributedOptimizer(optimizer, schedule=schedule)
+    model(torch.zeros(())).backward()
+    return model, wrapped or optimizer
+
+
+def local(name: str) -> None:
+    """The peak of memory over a round and a flush, and then the time of a step."""
+    _, plain = adamw(None)
+    model, wrapped = adamw(SCHEDULES[name])
+
+    def copies_added(work: list[Callable[[], object]]) -> float:
+        Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
+        before = resident_mb()
+        for each in work:
+            each()
+        peak_kb = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+        return (int(peak_kb) * 1024 - before * 1e6) / sum(w.nbytes for w in model.parameters())
+
+    own = copies_added([plain.step] * 2)
+    copies = copies_added([wrapped.step] * 17 + [wrapped.flush, wrapped.step]) - own
+    seconds = in_turns({"plain": plain.step, "local": wrapped.step}, 48)
+    wrapped.flush()
+    require_equal_replicas(model.parameters())
+    ratio = statistics.median(b / a for a, b in zip(*seconds.values(), strict=True))
+    alone = 1e3 * statistics.median(seconds["plain"])
+    emit([name, f"{ratio:.3f} of {alone:.0f} ms", f"{copies:.3f}"])
+
+
 def idle() -> None:
     hs.barrier()
     began, seconds = time.process_time(), 4
@@ -150,6 +187,9 @@ def many_ranks() -> None:
 def main(parts: list[str]) -> None:
     if "two-ranks" in parts:
         print_table(["On one host", "Measured"], run_ranks(__file__, 2, "two-ranks"))
+    if "local" in parts:
+        header = ["GPT-2 small", "step() ÷ fused AdamW's", "More memory, in copies of the weights"]
+        print_table(header, (run_ranks(__file__, 2, "local", name)[0] for name in SCHEDULES))
     if "idle" in parts:
         rows = ([name, *run(__file__, 2, "idle")] for name, run in TRANSPORTS.items())
         print_table(["Over", "An idle rank's share of a core"], rows)
@@ -160,10 +200,11 @@ def main(parts: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    PARTS = {"two-ranks": two_ranks, "idle": idle, "many-ranks": many_ranks}
+    PARTS: dict[str, Callable[..., None]] = {"two-ranks": two_ranks, "local": local}
+    PARTS |= {"idle": idle, "many-ranks": many_ranks}
     if sys.argv[1:2] == ["--rank"]:
         hs.init()
-        PARTS[sys.argv[2]]()
+        PARTS[sys.argv[2]](*sys.argv[3:])
     elif set(sys.argv[1:]) <= set(PARTS):
         main(sys.argv[1:] or list(PARTS))
     else:
