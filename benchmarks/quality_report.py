@@ -1,4 +1,4 @@
-"""Put the results of `make quality` or `make bad-voters` into docs/optimizers.md and its plots."""
+"""Put the results of a study of make/quality.mk into the docs' tables and plots."""
 
 import argparse
 import json
@@ -12,14 +12,29 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import quality_runs
-from quality_runs import BAD_VOTERS, FASHION_MNIST, LANGUAGE_MODEL, SEARCH_RANKS, SEEDS, Run, Task
+from quality_runs import (
+    BAD_VOTERS,
+    DENSE_ADAMW,
+    DENSE_MUON,
+    FASHION_MNIST,
+    LANGUAGE_MODEL,
+    RECIPES,
+    RULES,
+    SEARCH_RANKS,
+    TRANSFORMER,
+    Contender,
+    Run,
+    Task,
+    Tuning,
+)
 
-PAGE = Path(__file__).parent.parent / "docs" / "optimizers.md"
-TASKS = (LANGUAGE_MODEL, FASHION_MNIST)
+DOCS = Path(__file__).parent.parent / "docs"
 # Each optimizer's name, colour and line.
 LOOKS = {
-    "adamw": ("AdamW, dense", "#000000", "--"),
-    "sgd": ("SGD, dense", "#999999", "--"),
+    "adamw": ("AdamW", "#000000", "--"),
+    "sgd": ("SGD", "#999999", "--"),
+    "muon": ("Muon", "#0072b2", "--"),
+    "signmuon": ("SignMuon", "#009e73", "-"),
     "signadamw": ("SignAdamW", "#d55e00", "-"),
     "signum": ("Signum", "#0072b2", "-"),
     "lion": ("Lion", "#009e73", "-"),
@@ -27,14 +42,23 @@ LOOKS = {
 }
 
 
-def put_table(name: str, rows: list[list[str]]) -> None:
+def label(contender: Contender) -> str:
+    name, _, line = LOOKS[contender.optimizer]
+    if not contender.local:
+        return name + ", dense" * (line == "--")
+    outer = f", {contender.outer_lr:g}, {contender.outer_momentum:g}"
+    given = outer * bool(contender.outer_momentum) + ", bits=32" * (contender.bits == 32)
+    return f"{name}, Local({contender.local}{given})" + ", sharded" * (contender.exchange != "auto")
+
+
+def put_table(page: str, name: str, rows: list[list[str]]) -> None:
     """Replace what stands between the page's two marks for `name`."""
     lines = [f"| {' | '.join(row)} |" for row in rows]
     lines.insert(1, "|---" * len(rows[0]) + "|")
     table, start, end = "\n".join(lines), f"<!-- {name} -->", f"<!-- end of {name} -->"
-    page = PAGE.read_text(encoding="utf-8")
-    before, after = page[: page.index(start)], page[page.index(end) :]
-    PAGE.write_text(f"{before}{start}\n{table}\n{after}", encoding="utf-8")
+    text = (DOCS / page).read_text(encoding="utf-8")
+    before, after = text[: text.index(start)], text[text.index(end) :]
+    (DOCS / page).write_text(f"{before}{start}\n{table}\n{after}", encoding="utf-8")
     print(f"{name}\n{table}\n")
 
 
@@ -42,74 +66,124 @@ def save(figure: Figure, name: str) -> None:
     for axes in figure.axes:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-    (PAGE.parent / "images").mkdir(exist_ok=True)
-    figure.savefig(PAGE.parent / "images" / name, dpi=100)
+    figure.savefig(DOCS / "images" / name, dpi=100)
 
 
 def draw(axes: Axes, optimizer: str, x: Any, y: Any) -> None:
-    label, colour, line = LOOKS[optimizer]
-    axes.plot(x, y, line, color=colour, label=label, marker=".")
+    _, colour, line = LOOKS[optimizer]
+    axes.plot(x, y, line, color=colour, label=label(Contender(optimizer)), marker=".")
 
 
-def at_best_rate(runs: list[Run], task: Task, name: str, ranks: int = SEARCH_RANKS) -> list[Run]:
-    lr = quality_runs.searched(runs, task, name)[0].lr
-    return quality_runs.select(runs, task=task, optimizer=name, ranks=ranks, lr=lr)
+def tuned(
+    runs: list[Run], task: Task, contender: Contender, ranks: int = SEARCH_RANKS
+) -> list[Run]:
+    """Each seed's run with the best tuning, the search's seed first."""
+    best = quality_runs.searched(runs, task, contender)[0].tuning
+    return quality_runs.select(runs, task=task, contender=contender, ranks=ranks, tuning=best)
 
 
-def results(runs: list[Run], task: Task) -> list[list[str]]:
+def loss(seeds: list[Run]) -> float:
+    return mean(run.loss for run in seeds)
+
+
+def with_range(seeds: list[Run]) -> str:
+    least, *others = sorted(run.loss for run in seeds)
+    spread = f"{least:.3f} to {others[-1]:.3f}" if others else "one seed"
+    return f"{loss(seeds):.3f} ({spread})"
+
+
+def against(seeds: list[Run], peer: list[Run]) -> str:
+    """Over the seeds that both have."""
+    return "" if seeds == peer else f"{loss(seeds) / loss(peer[: len(seeds)]) - 1:+.1%}"
+
+
+def share(run: Run) -> str:
+    saving = run.fp32_bytes / run.bytes_sent[-1]
+    return "1" if round(saving) == 1 else f"1/{saving:,.0f}"
+
+
+def search(runs: list[Run], task: Task, contender: Contender) -> str:
+    found = quality_runs.searched(runs, task, contender)
+    best = found[0].tuning
+
+    def cell(run: Run) -> str:
+        own: Tuning = run.tuning
+        text = f"{own.lr:g}" + f" with a warm-up of {own.warm_up:g}" * (own.warm_up != best.warm_up)
+        text += (" clipped" if own.clip else " unclipped") * (own.clip != best.clip)
+        text += f": {run.loss:.3f}".replace("inf", "diverged")
+        return f"**{text}**" if own == best else text
+
+    return ", ".join(map(cell, sorted(found, key=lambda run: run.tuning.lr)))
+
+
+def plot_recipes(by_contender: dict[Contender, list[Run]]) -> None:
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for (contender, seeds), marker in zip(by_contender.items(), "osD^vP*X<>hp", strict=False):
+        losses, colour = [run.loss for run in seeds], LOOKS[contender.optimizer][1]
+        megabytes = seeds[0].bytes_sent[-1] / 1e6
+        axes.vlines(megabytes, min(losses), max(losses), colour, linewidth=1)
+        axes.plot(megabytes, loss(seeds), marker, color=colour, label=label(contender), ms=8)
+    axes.axhline(loss(by_contender[DENSE_ADAMW]), color="#000000", linestyle="--", linewidth=1)
+    axes.set(xlabel="MB sent by a rank in the whole run", xscale="log")
+    axes.set_ylabel("held-out loss (nats per byte)")
+    figure.legend(loc="outside right upper", frameon=False)
+    save(figure, "recipes.png")
+
+
+def report_recipes() -> None:
+    runs = quality_runs.read()
+    best = {entrant.contender: tuned(runs, TRANSFORMER, entrant.contender) for entrant in RECIPES}
+    rows = [["Contender", "Held-out loss (range)", "Against AdamW", "Against Muon", "Bytes"]]
+    for contender, seeds in best.items():
+        peers = (against(seeds, best[peer]) for peer in (DENSE_ADAMW, DENSE_MUON))
+        rows.append([label(contender), with_range(seeds), *peers, share(seeds[0])])
+    put_table("quality.md", "Recipes", rows)
+
+    sizes = sorted({SEARCH_RANKS}.union(*(entrant.other_ranks for entrant in RECIPES)))
+    rows = [["Contender", *(f"{ranks} ranks" for ranks in sizes)]]
+    for contender in (entrant.contender for entrant in RECIPES if entrant.other_ranks):
+        firsts = (tuned(runs, TRANSFORMER, contender, ranks)[0] for ranks in sizes)
+        cells = (
+            f"{run.loss:.3f} ({against([run], best[DENSE_ADAMW])}), {share(run)}" for run in firsts
+        )
+        rows.append([label(contender), *cells])
+    put_table("quality.md", "Ranks", rows)
+
+    rows = [[label(contender), search(runs, TRANSFORMER, contender)] for contender in best]
+    put_table("quality.md", "Tunings", [["Contender", "Rate: loss"], *rows])
+    plot_recipes(best)
+
+
+def results_of_rules(runs: list[Run], task: Task) -> list[list[str]]:
     rows = [["Optimizer", "Rate", "2 ranks", "4 ranks (range)", "8 ranks", "Against AdamW"]]
     rows[0] += ["Accuracy"] * (task == FASHION_MNIST) + ["MB sent at 2, 4, 8 ranks"]
-    dense = mean(run.loss for run in at_best_rate(runs, task, "adamw"))
-    for name, (label, _, _) in LOOKS.items():
-        two, four, eight = (at_best_rate(runs, task, name, ranks) for ranks in (2, 4, 8))
-        if len(four) < len(SEEDS):  # An interrupted study may not have the best rate yet.
-            rows.append([label, *["not run"] * (len(rows[0]) - 1)])
-            continue
-        losses = [run.loss for run in four]
-        row = [label, f"{four[0].lr:g}", f"{two[0].loss:.3f}" if two else "not run"]
-        row += [f"{mean(losses):.3f} ({min(losses):.3f} to {max(losses):.3f})"]
-        row += [f"{eight[0].loss:.3f}" if eight else "not run"]
-        row += ["" if name == "adamw" else f"{mean(losses) / dense - 1:+.1%}"]
+    for rule in RULES:
+        (two,), four, (eight,) = (tuned(runs, task, rule, ranks) for ranks in (2, 4, 8))
+        row = [label(rule), f"{two.tuning.lr:g}", f"{two.loss:.3f}", with_range(four)]
+        row += [f"{eight.loss:.3f}", against(four, tuned(runs, task, DENSE_ADAMW))]
         if task == FASHION_MNIST:
             row += [f"{mean(run.accuracy or math.nan for run in four):.1%}"]
-        sent = (
-            f"{size[0].bytes_sent[-1] / 1e6:.1f}" if size else "-" for size in (two, four, eight)
-        )
-        row += [", ".join(sent)]
+        row += [", ".join(f"{run.bytes_sent[-1] / 1e6:.1f}" for run in (two, four[0], eight))]
         rows.append(row)
     return rows
 
 
-def searches(runs: list[Run]) -> list[list[str]]:
-    rows = [["Optimizer", *(task.name for task in TASKS)]]
-    for name, (label, _, _) in LOOKS.items():
-        rows.append([label])
-        for task in TASKS:
-            best, *_ = found = quality_runs.searched(runs, task, name)
-            cells = (
-                ("**{:g}: {:.3f}**" if run is best else "{:g}: {:.3f}").format(run.lr, run.loss)
-                for run in sorted(found, key=lambda run: run.lr)
-            )
-            rows[-1].append(", ".join(cells).replace("inf", "diverged"))
-    return rows
-
-
-def report_quality() -> None:
-    runs = quality_runs.read()
+def report_rules() -> None:
+    runs, tasks = quality_runs.read(), (LANGUAGE_MODEL, FASHION_MNIST)
     figure = Figure(figsize=(10, 7.5), layout="constrained")
-    for task, (by_steps, by_bytes) in zip(TASKS, figure.subplots(2, 2, sharey="row"), strict=True):
-        put_table(task.name, results(runs, task))
-        for name in LOOKS:
-            seeds = at_best_rate(runs, task, name)
-            if len(seeds) < len(SEEDS):
-                continue
+    for task, (by_steps, by_bytes) in zip(tasks, figure.subplots(2, 2, sharey="row"), strict=True):
+        put_table("quality.md", task.name, results_of_rules(runs, task))
+        for rule in RULES:
+            seeds = tuned(runs, task, rule)
             losses = np.mean([run.losses for run in seeds], axis=0)
-            draw(by_steps, name, seeds[0].steps, losses)
-            draw(by_bytes, name, np.array(seeds[0].bytes_sent) / 1e6, losses)
+            draw(by_steps, rule.optimizer, seeds[0].steps, losses)
+            draw(by_bytes, rule.optimizer, np.array(seeds[0].bytes_sent) / 1e6, losses)
         by_steps.set(title=f"{task.name}, by steps", xlabel="steps", ylabel="held-out loss (nats)")
         by_bytes.set(title=f"{task.name}, by bytes", xlabel="MB sent by a rank", xscale="log")
     figure.legend(*by_steps.get_legend_handles_labels(), loc="outside upper center", ncols=6)
-    put_table("Searches", searches(runs))
+    rows = [[label(rule), *(search(runs, task, rule) for task in tasks)] for rule in RULES]
+    put_table("quality.md", "Searches", [["Optimizer", *(task.name for task in tasks)], *rows])
     save(figure, "quality.png")
 
 
@@ -120,9 +194,12 @@ def report_bad_voters() -> None:
     for name in dict.fromkeys(name for _, name in runs):
         found = [runs.get((case, name)) for case in cases]
         rows += [
-            [LOOKS[name][0], *(f"{run['accuracies'][-1]:.1%}" if run else "" for run in found)]
+            [
+                label(Contender(name)),
+                *(f"{run['accuracies'][-1]:.1%}" if run else "" for run in found),
+            ]
         ]
-    put_table("Bad voters", rows)
+    put_table("optimizers.md", "Bad voters", rows)
 
     figure = Figure(figsize=(12, 3.4), layout="constrained")
     for case, axes in zip(cases, figure.subplots(1, len(cases), sharey=True), strict=True):
@@ -136,7 +213,7 @@ def report_bad_voters() -> None:
 
 
 if __name__ == "__main__":
-    reports = {"quality": report_quality, "bad-voters": report_bad_voters}
+    reports = {"recipes": report_recipes, "rules": report_rules, "bad-voters": report_bad_voters}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=reports)
     reports[parser.parse_args().study]()

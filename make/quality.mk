@@ -1,11 +1,15 @@
-.PHONY: quality bad-voters examples finetune
+.PHONY: quality quality-rules bad-voters examples finetune
 
 STUDY := PYTHONPATH=examples horosignrun
 
-# Resumes from build/quality.jsonl; delete that to start afresh. The rates are found on 4 ranks.
+# Both resume from build/quality.jsonl; delete that to start afresh. The rates are found on 4 ranks.
 quality: build tools
-	for ranks in 4 2 8; do $(STUDY) -np $$ranks python benchmarks/quality.py || exit; done
-	python benchmarks/quality_report.py quality
+	for ranks in 4 2 8 16; do $(STUDY) -np $$ranks python benchmarks/quality.py recipes || exit; done
+	python benchmarks/quality_report.py recipes
+
+quality-rules: build tools
+	for ranks in 4 2 8; do $(STUDY) -np $$ranks python benchmarks/quality.py rules || exit; done
+	python benchmarks/quality_report.py rules
 
 bad-voters: build tools
 	$(STUDY) -np 7 python benchmarks/bad_voters.py
@@ -21,3 +25,4 @@ examples: demo
 finetune: build $(VENV)/.requirements-finetune
 	horosignrun -np 2 python examples/finetune.py --optimizer signadamw $(ARGS)
 	horosignrun -np 2 python examples/finetune.py --optimizer adamw $(ARGS)
+	horosignrun -np 2 python examples/finetune.py --optimizer adamw --local 8 $(ARGS)
