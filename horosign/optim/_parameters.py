@@ -48,7 +48,10 @@ class Entry:
         self.parameter, self.index, self.group, self.name = parameter, index, group, name
         self._form = _form(parameter)
         self.dtype, self.shape, self.stride, self.device, declared = self._form
-        self.wide = torch.promote_types(self.dtype, torch.float32)  # The dtype of its state.
+        # The dtype of its state. torch promotes no float8, which a frozen parameter may be.
+        self.wide = torch.promote_types(
+            self.dtype if self.dtype.itemsize > 1 else torch.half, torch.float32
+        )
         # With none declared any dtype may come, and 16 bits could round it.
         self.grad_dtype = declared or self.wide
         self.numel = parameter.numel()

@@ -96,7 +96,8 @@ def test_strangers_at_a_ranks_port_neither_stop_the_job_nor_grow_it(job, secret)
             stranger = stack.enter_context(context.socket(kind))
             stranger.linger = 0
             stranger.connect(f"tcp://127.0.0.1:{port}")
-            stranger.send(bytes(200 << 20), copy=False)
+            with contextlib.suppress(zmq.Again):  # Once turned away, it would wait for ever.
+                stranger.send(bytes(200 << 20), zmq.DONTWAIT, copy=False)
         # Another job, with the same secret, looks for its rank 1 at that port.
         other = {"MASTER_PORT": unused_port(), "HOROSIGN_SECRET": secret}
         job.rank("hs.init()", 1, 2, **other)
