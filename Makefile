@@ -15,7 +15,7 @@ build: $(VENV)/.installed
 	@flock build/lock sh -c 'cmake --build build/dev && cmake --install build/dev --prefix \
 	  "$$(python -c "import sysconfig; print(sysconfig.get_path(\"platlib\"))")" >/dev/null'
 
-tools: $(VENV)/.requirements-test
+tools: $(VENV)/.requirements-test $(VENV)/.requirements-frameworks
 
 demo: build
 	horosignrun -np 2 python examples/language_model.py --optimizer muon --local 16 \
@@ -47,6 +47,9 @@ $(VENV)/pyvenv.cfg:
 $(VENV)/.requirements-%: requirements-%.txt | $(VENV)/pyvenv.cfg
 	"$(BIN)/pip" install --quiet -r $<
 	@touch $@
+
+# After the pinned torch, which the frameworks would otherwise choose, and one pip at a time.
+$(VENV)/.requirements-frameworks: | $(VENV)/.requirements-dev $(VENV)/.requirements-test
 
 $(VENV)/.installed: $(PACKAGING)
 	"$(BIN)/pip" install --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/dev -e .

@@ -2,4 +2,4 @@
 
 # Each kernel beside a plain copy. On a GPU: make bench-kernels ARGS="--device cuda"
 bench-kernels: build
-	python benchmarks/kernels.py $(ARGS)
+	python benchmarks/kernel_speed.py $(ARGS)

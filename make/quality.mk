@@ -22,7 +22,7 @@ examples: demo
 	horosignrun -np 2 python examples/gan.py
 	horosignrun -np 7 python examples/byzantine.py --faults invert invert invert
 
-finetune: build $(VENV)/.requirements-finetune
+finetune: build tools
 	horosignrun -np 2 python examples/finetune.py --optimizer signadamw $(ARGS)
 	horosignrun -np 2 python examples/finetune.py --optimizer adamw $(ARGS)
 	horosignrun -np 2 python examples/finetune.py --optimizer adamw --local 8 $(ARGS)

@@ -87,10 +87,13 @@ class Process:
 
 
 class Job(contextlib.AbstractContextManager):
-    """Processes that run in `folder`. Those that outlast the job are killed."""
+    """Processes that run in `folder`. Those that outlast the job are killed.
 
-    def __init__(self, folder):
-        self.folder, self.port = folder, unused_port()
+    They find the modules in `preload` imported.
+    """
+
+    def __init__(self, folder, preload=()):
+        self.folder, self.port, self._preload = folder, unused_port(), preload
         self._processes = []
 
     def __exit__(self, *_):
@@ -106,7 +109,7 @@ class Job(contextlib.AbstractContextManager):
             "namespaces": host.namespaces() if host else [],
             "stem": str(self.folder / f"process{len(self._processes)}"),
         }
-        print(json.dumps(request), file=_parent().stdin, flush=True)
+        print(json.dumps(request), file=_parent(self._preload).stdin, flush=True)
         self._processes.append(Process(request["stem"]))
         return self._processes[-1]
 
@@ -129,10 +132,10 @@ WAIT = "while not os.path.exists('go'): time.sleep(0.01)"
 
 
 @functools.cache
-def _parent():
+def _parent(preload):
     variables = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
     parent = subprocess.Popen(
-        [sys.executable, __file__], stdin=subprocess.PIPE, text=True, env=variables
+        [sys.executable, __file__, *preload], stdin=subprocess.PIPE, text=True, env=variables
     )
     atexit.register(parent.communicate)
     return parent
@@ -169,6 +172,8 @@ if __name__ == "__main__":
 
     import horosign  # noqa: F401
 
+    for name in sys.argv[1:]:
+        __import__(name)
     gc.freeze()
     gc.enable()
     exec(_serve(), {"__name__": "__main__"})

@@ -70,7 +70,7 @@ def parts(device, gpus, keyword):
         2: [*ranks("training", 3), *ranks("training", 1, ["mpi"])],
         3: [*ranks("training", 2), *ranks("collectives", 2), *ranks("collectives", 1, ["mpi"])],
         # A part of its own, so that it has the GPU to itself.
-        4: [Step("benchmark", [PYTHON, ROOT / "benchmarks/kernels.py", "--device", device])],
+        4: [Step("benchmark", [PYTHON, ROOT / "benchmarks/kernel_speed.py", "--device", device])],
         5: [sanitizer] * on_gpu,
     }
 

@@ -15,7 +15,7 @@ PYTHON = [
     "_collectives",
     "_training",
     "_state",
-    "_elastic",
+    "_elastic _frameworks",
 ]
 NATIVE = ["kernels", "transport", "collectives", "engine", "bindings"]
 LAYER = {name: number for number, names in enumerate(PYTHON) for name in names.split()}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import io
 import os
 import socket
 import sys
@@ -50,6 +51,9 @@ class _Watch:
     def _on_exception(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
     ) -> None:
+        if self._has_peers and isinstance(sys.stderr, io.StringIO):
+            # A later hook, as torch.distributed's, collects the text to print it once this returns.
+            sys.stderr = sys.__stderr__
         self._earlier_hook(kind, error, traceback)
         self._end_job_for(error)
 

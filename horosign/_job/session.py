@@ -139,7 +139,9 @@ class Pending:
     def wait(self, *, for_any_stream: bool = True) -> Any:
         """The result. One that only the current stream will use need not wait for its copies."""
         if (operation := self.operation) is not None:
+            began = time.perf_counter()
             self.session.engine.wait(operation)
+            self.session.seconds["blocked"] += time.perf_counter() - began
         self.session.collect()
         if self.error is not None:
             raise self.error
@@ -169,7 +171,7 @@ class Session:
         self.tracing = False
         self.totals: Counter[str] = Counter()  # The part of comm_stats() that Python counts.
         self.discards: Counter[int] = Counter()  # Of asynchronous ballots, by rank.
-        self.seconds = {"pack": 0.0, "apply": 0.0}
+        self.seconds = {"pack": 0.0, "apply": 0.0, "blocked": 0.0}
 
         self._lock = threading.RLock()  # Guards the rest.
         self._gpu: torch.device | None = None

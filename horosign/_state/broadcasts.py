@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from horosign._collectives.checksums import checksums
 from horosign._errors import MismatchError
 from horosign._job.process_sets import global_process_set, resolve
-from horosign._job.reports import difference, share
+from horosign._job.reports import difference, digest, share
 from horosign._job.session import Members
 from horosign._state.entries import Entries, Parameters
 from horosign._state.optimizers import OnCpu, load_unconverted, on_cpu, parameters_of, states_in
@@ -25,6 +26,16 @@ def _describe_root(root_rank: int, members: Members) -> dict[str, object]:
     return {"root_rank": int(root_rank)}
 
 
+def _differing(tensors: list[torch.Tensor], label: str) -> list[torch.Tensor]:
+    """Those that are not the same on all ranks already, as pretrained weights would be."""
+    session, members = resolve(global_process_set)
+    sums = checksums(tensors) if members.size > 1 else []
+    if len(share(session, members, label, digest(sums))) == 1:
+        return []
+    said = zip(*(report.content for report in share(session, members, label, sums)), strict=True)
+    return [tensor for tensor, own in zip(tensors, said, strict=True) if len(set(own)) > 1]
+
+
 def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     """Overwrite every rank's tensors with those of `root_rank`.
 
@@ -34,7 +45,7 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     (name, tensor) pairs. What a `state_dict()` holds only as a copy, such as extra state, is loaded
     into the module that it came from. If the ranks' names, shapes or dtypes differ, all raise
     `MismatchError`, and if an entry cannot take the root's value, `ValueError`. Nothing changes
-    then.
+    then. Only tensors whose checksums differ between ranks are sent.
     """
     session, members = resolve(global_process_set)
     label, failure = "broadcast_parameters", "broadcast_parameters is refused"
@@ -49,7 +60,7 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
         indirect = entries.indirect()
     reports = share(session, members, label, indirect)
     indirect = sorted({key for said in reports for key in said.content})
-    direct = entries.direct(but=indirect)
+    direct = _differing(entries.direct(but=indirect), label)
     differing: list[str] = []
     if indirect:
         with together(label, failure):

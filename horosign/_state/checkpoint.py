@@ -7,13 +7,11 @@ import hashlib
 import io
 import os
 import pickle
-import random
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from horosign._collectives import objects, requests
@@ -25,6 +23,7 @@ from horosign._job.session import CPU, Own
 from horosign._state import checkpoint_file as _checkpoint_file
 from horosign._state import frozen
 from horosign._state.checkpoint_file import Part
+from horosign._state.generators import random_state, set_random_state
 from horosign._state.optimizers import load_unconverted, on_cpu
 from horosign._state.together import blaming, together
 from horosign._state.trees import leaves, map_leaves
@@ -147,26 +146,6 @@ def _storable(name: str) -> Iterator[None]:
         ) from error
 
 
-def _random_state() -> dict[str, Any]:
-    def plain(_: str, leaf: object) -> object:
-        return leaf.tolist() if isinstance(leaf, np.ndarray | np.generic) else leaf
-
-    return {
-        "python": random.getstate(),
-        "numpy": map_leaves(np.random.get_state(legacy=False), plain),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None,
-    }
-
-
-def _set_random_state(state: Mapping[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
-
-
 def _pack(part: Part, same_as_root: set[str]) -> bytes:
     """Each keyword goes on its own, so that one which cannot be stored can be named."""
     part = map_leaves(part, lambda place, leaf: None if place in same_as_root else leaf)
@@ -222,7 +201,7 @@ def save_checkpoint(
         }
     with call.together():
         state = {name: t if _kind(t) == _VALUE else get_state(t) for name, t in things.items()}
-        own = {"state": state, "shared": shared, "random": _random_state()}
+        own = {"state": state, "shared": shared, "random": random_state()}
         if _is_trainable_only(things):
             own["state"], own["frozen"] = frozen.leave_out(things, state)
         tensors = _tensors(own) if call.size > 1 else {}
@@ -289,7 +268,7 @@ def _put_all(things: Things, own: Part, is_resized: bool) -> None:
             schedule.load_shared_state(job)
     if not is_resized:
         with blaming("its global random generators do not fit"):
-            _set_random_state(own["random"])
+            set_random_state(own["random"])
 
 
 def load_checkpoint(
@@ -336,7 +315,7 @@ def load_checkpoint(
         del received
         for name, known in _optimizers(things).items():
             _check_fit(name, known, own["shared"][name]["shapes"])
-        undos.append(partial(_set_random_state, _random_state()))
+        undos.append(partial(set_random_state, random_state()))
         for name, thing in things.items():
             if left_out := own.get("frozen", {}).get(name, {}):
                 own["state"][name].update(frozen.checked(name, thing, left_out))

@@ -34,13 +34,17 @@ def _with_checksums() -> Iterator[None]:
 
 def write(path: Path, kinds: dict[str, Any], parts: list[Part]) -> None:
     version = next(number for number, keys in _KEYS.items() if parts[0].keys() == keys)
+    write_whole(path, {"format": FORMAT, "version": version, "kinds": kinds, "ranks": parts})
+
+
+def write_whole(path: Path, content: object) -> None:
     path = path.resolve()  # A link stays a link.
     # One name, so that what a killed job left behind does not pile up.
     partial = path.with_name(f"{path.name}.partial")
     partial.unlink(missing_ok=True)
     try:
         with partial.open("xb") as file, _with_checksums():
-            torch.save({"format": FORMAT, "version": version, "kinds": kinds, "ranks": parts}, file)
+            torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -58,8 +62,7 @@ def write(path: Path, kinds: dict[str, Any], parts: list[Part]) -> None:
         os.close(folder)
 
 
-def read(path: Path) -> tuple[dict[str, Any], list[Part]]:
-    """The kinds and the parts, whose tensors are mapped rather than read."""
+def check_whole(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             raise ValueError("it is empty, or not a horosign checkpoint; check the path")
@@ -71,6 +74,11 @@ def read(path: Path) -> tuple[dict[str, Any], list[Part]]:
             is_whole = False
     if not is_whole:
         raise ValueError("it is truncated or damaged; copy it again, or use an earlier one")
+
+
+def read(path: Path) -> tuple[dict[str, Any], list[Part]]:
+    """The kinds and the parts, whose tensors are mapped rather than read."""
+    check_whole(path)
     foreign = ValueError(
         "hs.save_checkpoint did not write it; open a file of torch.save with torch.load"
     )

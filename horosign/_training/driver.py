@@ -8,6 +8,7 @@ from horosign._errors import NonFiniteError
 from horosign._job import session
 from horosign._torch import Scaling
 from horosign._training.hooks import GradientHooks
+from horosign._training.mistakes import warn_of_stock_classes
 from horosign._training.schedules.base import Schedule
 from horosign.optim._base import Alone, SignOptimizerBase
 
@@ -22,6 +23,7 @@ class Driver:
         self.hooks = GradientHooks(schedule)
         replica, self.optimizer = self.replica, self.replica.optimizer
         self._alone = Alone(replica.parameters, replica.skips, replica.options.abstain)
+        self.has_overflowed = False  # In the last step, by the judgement of a GradScaler.
         self.hooks.follow()
         loaded = weakref.WeakMethod(self._loaded)
         _torch.after_load(self.optimizer, lambda: (call := loaded()) and call())
@@ -50,6 +52,7 @@ class Driver:
     def step(self, args: list[Any], kwargs: dict[str, Any], scaling: Scaling | None) -> Any:
         """The arguments are for the wrapped optimizer's own `step`."""
         self.schedule.check_step(scaling)
+        self.has_overflowed = False
         try:
             try:
                 loss = self._update(args, kwargs, scaling)
@@ -59,8 +62,10 @@ class Driver:
                 self._after_step()
                 raise
             self._after_step()
+            self.has_overflowed = scaling is not None and scaling.overflowed()
             return loss
         finally:
+            self._count_step()
             vars(self.optimizer).pop("_stand_in", None)
             _torch.note_step(self.optimizer)
             self.restart()
@@ -71,6 +76,14 @@ class Driver:
     def _after_step(self) -> None:
         if self.replica.is_member:
             self.schedule.after_step()
+            if not self.replica.meter.counts["steps"]:
+                warn_of_stock_classes(self.replica)
+
+    def _count_step(self) -> None:
+        counts, skips = self.replica.meter.counts, self.replica.skips
+        counts["steps"] += 1
+        counts["skipped_steps"] += skips.has_skipped or self.has_overflowed
+        skips.has_skipped = False
 
     def _update(self, args: list[Any], kwargs: dict[str, Any], scaling: Scaling | None) -> Any:
         optimizer, schedule, is_member = self.optimizer, self.schedule, self.replica.is_member

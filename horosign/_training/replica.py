@@ -13,6 +13,7 @@ from horosign._job.session import Members, Session
 from horosign._training import checks
 from horosign._training.barrier import Barrier
 from horosign._training.ledger import Ledger
+from horosign._training.meter import Meter
 from horosign._training.reducers.plan import Grouping, Plan
 from horosign._training.report import Digests
 from horosign._training.same_data import SameData, describe_gradients
@@ -48,7 +49,8 @@ class Replica:
         self.parameters = Parameters(names, takes_signs=takes_signs)
         self.parameters.refresh(self.groups)
         self.checks = checks.Checks(is_lenient=options.op != MajorityVote)
-        self.ledger, self._same_data = Ledger(options.process_set), SameData()
+        self.ledger, self.same_data, self.meter = Ledger(options.process_set), SameData(), Meter()
+        self.is_integrated = False  # Whether one of horosign's classes for a framework drives it.
         self.barrier = Barrier.of(options.process_set)
         self.number = next(self.barrier.numbers)
         self.epoch: object = None  # The session's, when its schedule last attached.
@@ -101,7 +103,7 @@ class Replica:
 
     def data_digest(self) -> dict[str, str]:
         """Now and then, of the gradients. They must be this rank's own."""
-        is_due = self.members.size > 1 and self._same_data.is_due(self.steps)
+        is_due = self.members.size > 1 and self.same_data.is_due(self.steps)
         return {"data": describe_gradients(self.entries)} if is_due else {}
 
     def weights(self) -> list[tuple[Entry, torch.Tensor]]:
@@ -111,4 +113,4 @@ class Replica:
         """Raise or warn if the members' digests differ. All of them call it."""
         digests = list(digests)
         self.checks.review(self.session, self.members, digests)
-        self._same_data.review({own.get("data") for own in digests}, self.members)
+        self.same_data.review({own.get("data") for own in digests}, self.members)

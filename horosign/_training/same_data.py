@@ -28,18 +28,10 @@ def describe_gradients(entries: Sequence[Entry]) -> str:
     return digest([f"{n:.2e}" for n in found]) if any(0 < abs(n) < torch.inf for n in found) else ""
 
 
-def warn_of_same_data(members: Members) -> None:
-    _log.warn(
-        f"all {members.size} ranks compute the same gradients, so they seem to read the same data "
-        "and all but one add nothing; give each its own share, as by DistributedSampler(dataset, "
-        "num_replicas=hs.size(), rank=hs.rank()), or its own seed",
-        members,
-    )
-
-
 class SameData:
     def __init__(self) -> None:
         self._in_a_row = 0
+        self.is_proven = False
 
     def is_due(self, steps: int) -> bool:
         return self._in_a_row < _PROOF_STEPS and (self._in_a_row > 0 or steps in _LOOKS_AT_STEPS)
@@ -49,4 +41,13 @@ class SameData:
         if digests != {None} and self._in_a_row < _PROOF_STEPS:
             self._in_a_row = self._in_a_row + 1 if len(digests) == 1 and "" not in digests else 0
             if self._in_a_row == _PROOF_STEPS:
-                warn_of_same_data(members)
+                self.prove(members)
+
+    def prove(self, members: Members) -> None:
+        self.is_proven = True
+        _log.warn(
+            f"all {members.size} ranks compute the same gradients, so they seem to read the same "
+            "data and all but one add nothing; give each its own share, as by DistributedSampler("
+            "dataset, num_replicas=hs.size(), rank=hs.rank()), or its own seed",
+            members,
+        )

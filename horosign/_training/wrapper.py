@@ -7,8 +7,9 @@ import functools
 import inspect
 import math
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -36,13 +37,34 @@ from horosign.optim._nonfinite import Policy
 
 
 @contextlib.contextmanager
-def _setting(part: object, flag: str) -> Iterator[None]:
-    before = getattr(part, flag)
-    setattr(part, flag, True)
+def setting(holder: object, name: str, value: object = True) -> Iterator[None]:
+    before = getattr(holder, name)
+    setattr(holder, name, value)
     try:
         yield
     finally:
-        setattr(part, flag, before)
+        setattr(holder, name, before)
+
+
+class _Apart:
+    """An attribute of a wrapper that is not in the __dict__ which it shares.
+
+    It is no slot, as Lightning could then not make the wrapper's class a base of its own object's.
+    That object lacks the attribute, and so asks the wrapper for it.
+    """
+
+    def __init__(self) -> None:
+        self._values: dict[int, Any] = {}
+
+    def __get__(self, wrapper: Wrapper | None, owner: type[Wrapper]) -> Any:
+        if id(wrapper) not in self._values:
+            raise AttributeError("only DistributedOptimizer() gives a wrapper its parts")
+        return self._values[id(wrapper)]
+
+    def __set__(self, wrapper: Wrapper, value: object) -> None:
+        if id(wrapper) not in self._values:
+            weakref.finalize(wrapper, self._values.pop, id(wrapper)).atexit = False
+        self._values[id(wrapper)] = value
 
 
 class _OwnStep:
@@ -59,16 +81,17 @@ class _OwnStep:
         return wrapper._replaced_step or types.MethodType(Wrapper._step, wrapper)
 
     def __set__(self, wrapper: Wrapper, step: Callable[..., Any]) -> None:
-        wrapper._replaced_step = step
+        # Its own, put back, would keep the wrapper alive for ever.
+        wrapper._replaced_step = None if step == types.MethodType(Wrapper._step, wrapper) else step
 
 
 class Wrapper(torch.optim.Optimizer):
     """A second face of the wrapped optimizer: of a subclass of its class, with its __dict__."""
 
-    _driver: Driver
-    _replaced_step: Callable[..., Any] | None
+    _driver = cast(Driver, _Apart())
+    _replaced_step = cast("Callable[..., Any] | None", _Apart())
     # GradScaler must call step() even after an overflow, or the other ranks would wait in vain.
-    _step_supports_amp_scaling = True
+    _step_supports_amp_scaling = cast(bool, _Apart())
 
     step: Any = _OwnStep()
 
@@ -79,6 +102,7 @@ class Wrapper(torch.optim.Optimizer):
             return self._driver.step(list(args), kwargs, scaling)
 
     _step.hooked = True  # type: ignore[attr-defined]  # The wrapped step runs torch's step hooks.
+    _step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]  # It tells schedulers itself.
     # Not the wrapped step's own: a GradScaler would take a `grad_scaler` there for ours.
     _step.__signature__ = inspect.signature(  # type: ignore[attr-defined]
         lambda self, closure=None, *args, **kwargs: None
@@ -121,11 +145,11 @@ class Wrapper(torch.optim.Optimizer):
 
     def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
         """When averaging: inside it, `step()` sends nothing. For use after `synchronize()`."""
-        return _setting(self._driver.schedule, "skips_synchronize")
+        return setting(self._driver.schedule, "skips_synchronize")
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, `backward()` only adds up gradients, and sends nothing."""
-        return _setting(self._driver.hooks, "holds_back")
+        return setting(self._driver.hooks, "holds_back")
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Send gradients only from the `passes`-th backward of a step on."""
@@ -163,6 +187,24 @@ class Wrapper(torch.optim.Optimizer):
             raise ValueError(f"with op={OP_NAMES[self.op]} there is no vote to agree with")
         return reducer.agreement.shares()
 
+    def metrics(self) -> dict[str, float]:
+        """Numbers for a logger, of the time since the last call. It neither sends nor waits.
+
+        >>> optimizer.metrics()["bytes_sent"]
+
+        docs/frameworks.md lists the keys. "saving" and "agreement" are left out where they are
+        not defined.
+        """
+        replica, reducer = self._driver.replica, self._driver.reducer
+        found = replica.meter.read()
+        found["ranks"] = len(self.process_set.ranks or ())
+        found["same_data"] = int(replica.same_data.is_proven)
+        steps = int(found["steps"])
+        share = (
+            reducer.agreement.own_share(steps) if steps and isinstance(reducer, Voting) else None
+        )
+        return found if share is None else found | {"agreement": share}
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or a pickle is of the wrapped optimizer: the wrapping is tied to this job."""
         optimizer = self._driver.optimizer
@@ -175,7 +217,7 @@ def _calling(method: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _wrapper_class(wrapped: type[torch.optim.Optimizer]) -> type[Wrapper]:
-    members: dict[str, Any] = {"__slots__": ("_driver", "_replaced_step")}
+    members: dict[str, Any] = {}
     for name in ("zero_grad", "add_param_group"):  # Frameworks look at what these take.
         members[name] = functools.wraps(getattr(wrapped, name))(_calling(getattr(Wrapper, name)))
     return type(wrapped.__name__, (Wrapper, wrapped), members)
@@ -289,4 +331,5 @@ def DistributedOptimizer(
     wrapper = object.__new__(_wrapper_class(type(optimizer)))  # type: ignore[arg-type]
     wrapper.__dict__ = vars(optimizer)
     wrapper._driver, wrapper._replaced_step = driver, None
+    wrapper._step_supports_amp_scaling = True
     return wrapper

@@ -65,11 +65,13 @@ class Skips:
             raise ValueError(f"on_nonfinite is {policy!r}; use 'skip', 'zero' or 'raise'")
         self.policy = policy
         self.in_a_row = 0
+        self.has_skipped = False  # Until whoever counts steps clears it.
 
     def enact(self, ruling: Ruling, audience: _log.Audience | None) -> bool:
         """Count, warn or raise, and say whether the step commits."""
         commits = ruling.action is Action.COMMIT
         self.in_a_row = 0 if commits else self.in_a_row + bool(ruling.message)
+        self.has_skipped |= not commits
         if ruling.action is Action.RAISE:
             raise NonFiniteError(ruling.message)
         if ruling.message:

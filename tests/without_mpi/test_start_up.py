@@ -234,3 +234,9 @@ def test_a_rank_that_cannot_be_reached_is_named_with_the_address_tried(job, host
     job.rank(SUM, 2, 3, hosts[1], HOROSIGN_ADDRESS="10.77.0.9", **variables)
     for rank in ranks:
         assert "rank 2" in rank.fails() and "10.77.0.9:7000" in rank.fails()
+
+
+def test_an_error_is_shown_though_torch_distributed_has_started_after_init(job):
+    source = "hs.init(); torch.distributed.init_process_group('gloo'); hs.barrier(); {}['lost']"
+    for rank in job.ranks(source, 2, GLOO_SOCKET_IFNAME="lo"):
+        assert "KeyError: 'lost'" in rank.fails() and "Traceback" in rank.err

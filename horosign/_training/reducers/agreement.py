@@ -85,6 +85,16 @@ class Agreement:
         self._collect()
         return [1 - against / bits if bits else math.nan for bits, against in self._totals()]
 
+    def own_share(self, steps: int) -> float | None:
+        """This rank's in the last `steps` that have been counted. It waits for no rank."""
+        if self._pending is not None and self._pending.poll():
+            self._collect()
+        rows = (
+            step[self._replica.members.position].tolist() for step in list(self._window)[-steps:]
+        )
+        bits, against = map(sum, zip((0, 0), *rows, strict=True))
+        return 1 - against / bits if bits else None
+
     def _name_outliers(self) -> None:
         """Every member calls it, and finds the same."""
         members, totals = self._replica.members, self._totals()

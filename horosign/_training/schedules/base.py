@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
-from horosign import _log, _torch
+from horosign import _log
 from horosign._errors import HorosignError
 from horosign._job.process_sets import resolve
 from horosign._torch import Scaling
@@ -13,11 +13,6 @@ from horosign._training.reducers.base import Reducer, Transfer
 from horosign.optim._parameters import gradients_of
 
 _Reducer = TypeVar("_Reducer", bound=Reducer[Any])
-_UNDER_DDP = (
-    "this model is also wrapped in DistributedDataParallel (as Hugging Face's Trainer does), which "
-    "sends every gradient in full, so horosign saves no bytes; train the bare model in a loop of "
-    "your own"
-)
 
 
 class Schedule(abc.ABC, Generic[_Reducer]):
@@ -43,15 +38,15 @@ class Schedule(abc.ABC, Generic[_Reducer]):
         """Find the session, and start afresh if it is new or a join has ended."""
         replica = self.replica
         session, replica.members = resolve(replica.options.process_set)
-        if has_work and "setup_bytes_sent" not in session.totals:
-            session.totals["setup_bytes_sent"] = session.engine.stats()["bytes_sent"]
+        if has_work:
+            replica.meter.follow(session)
+            if "setup_bytes_sent" not in session.totals:
+                session.totals["setup_bytes_sent"] = session.engine.stats()["bytes_sent"]
         if session.epoch is replica.epoch:
             return
         is_new = replica.epoch is None or session is not replica.session
         if replica.epoch is None:
             _log.say(f"{type(replica.optimizer).__name__} {self.mode()}", replica.members)
-            if _torch.is_under_ddp(entry.parameter for entry in replica.entries):
-                _log.warn(_UNDER_DDP, replica.members)
         for bucket in () if is_new else self.reducer.buckets:
             with contextlib.suppress(HorosignError):  # The join has refused or finished it.
                 bucket.arrive()

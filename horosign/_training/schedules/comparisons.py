@@ -11,7 +11,7 @@ from horosign._job.reports import Description, Report, first_difference, post
 from horosign._job.session import Own, Pending
 from horosign._training import checks
 from horosign._training.replica import Replica
-from horosign._training.same_data import describe_gradients, warn_of_same_data
+from horosign._training.same_data import describe_gradients
 from horosign.optim._parameters import Entry
 
 Weights = Sequence[tuple[Entry, torch.Tensor]]
@@ -71,7 +71,7 @@ class Comparisons:
             self._pending.popleft()
             first, *others = (report.content.pop("data", {}).get("digest") for report in reports)
             if first and set(others) <= {first}:
-                warn_of_same_data(self._replica.members)
+                self._replica.same_data.prove(self._replica.members)
             for topic in reports[0].content:
                 known = [Report(r.content[topic], r.ranks) for r in reports if topic in r.content]
                 if text := first_difference(known):

@@ -142,6 +142,7 @@ class LocalSchedule(Deferred[Reducer[Any]]):
     def _rule_on(self, nonfinite: str) -> None:
         restarts, rank = self._restarts, self.replica.session.rank
         place = nonfinite and f"'{nonfinite}' on rank {rank}"
+        self.replica.skips.has_skipped |= bool(nonfinite)
         restarts.enact(rule_on_distance(restarts.policy, restarts.in_a_row, place), _log.THIS_RANK)
 
     def _take_in(self, spell: _Spell, leave: int, flushes: bool = False) -> None:

@@ -1,6 +1,6 @@
 """Times each kernel beside a plain copy in the same run, and checks the results that it times.
 
-python benchmarks/kernels.py [--device cuda] [--numel N] [--dtype float32 ...]
+python benchmarks/kernel_speed.py [--device cuda] [--numel N] [--dtype float32 ...]
 """
 
 from __future__ import annotations

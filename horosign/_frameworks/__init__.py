@@ -1,0 +1,1 @@
+"""What the classes for Transformers, Accelerate and Lightning share."""

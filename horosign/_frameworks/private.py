@@ -1,0 +1,39 @@
+"""Every private name of a framework that horosign uses, for want of a public hook.
+
+An override of a method that has been renamed would simply never run, so each is looked for when an
+integration is imported. tests/frameworks shows that each still has its effect.
+"""
+
+import pkgutil
+from importlib.metadata import version
+
+NAMES = {
+    "accelerate": ["accelerate.data_loader:DataLoaderStateMixin.begin"],
+    "transformers": [
+        "transformers.trainer:nested_gather",
+        "transformers:PreTrainedModel.should_save_on_this_rank",
+        "transformers:TrainingArguments._setup_devices",
+        "transformers:Trainer._finalize_training",
+        "transformers:Trainer._load_optimizer_and_scheduler",
+        "transformers:Trainer._maybe_log_save_evaluate",
+        "transformers:Trainer._save_checkpoint",
+        "transformers:Trainer._save_optimizer_and_scheduler",
+        "transformers:Trainer._track_num_input_tokens",
+    ],
+    "lightning": [
+        "lightning.pytorch.loops:_TrainingEpochLoop._broadcast_sigterm_tensor",
+        "lightning.pytorch.strategies:DDPStrategy._setup_model",
+        "lightning.pytorch.trainer.connectors.logger_connector.result:_ResultMetric.update",
+    ],
+}
+
+
+def require(framework: str) -> None:
+    for name in NAMES[framework]:
+        try:
+            pkgutil.resolve_name(name)
+        except (AttributeError, ImportError) as error:
+            raise ImportError(
+                f"{framework} {version(framework)} has no {name}, which horosign needs; run "
+                f"`pip install --upgrade 'horosign[{framework}]'` for a version that has"
+            ) from error

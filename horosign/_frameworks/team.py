@@ -1,0 +1,131 @@
+"""The models and optimizers that one object of a framework trains."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from horosign import _log
+from horosign._collectives.options import MajorityVote
+from horosign._job import queries
+from horosign._job.process_sets import global_process_set
+from horosign._state.broadcasts import broadcast_parameters
+from horosign._training.schedules.deferred import Deferred
+from horosign._training.wrapper import DistributedOptimizer, Wrapper
+from horosign.optim._base import SignOptimizerBase
+
+_OPTIONS = tuple(inspect.signature(DistributedOptimizer).parameters)[2:]
+
+
+def take_options(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Remove `DistributedOptimizer`'s from the `keywords` of a framework's constructor."""
+    return {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
+
+
+def _persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The others are caches, which may differ between ranks even in shape."""
+    buffers = dict(model.named_buffers())
+    return {key: buffers[key] for key in (model.state_dict() if buffers else ()) if key in buffers}
+
+
+class Team:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self.options = options
+        self.clips = False  # Whether the framework will, which no early ballot survives.
+        self.clear()
+
+    def clear(self) -> None:
+        self.models: list[torch.nn.Module] = []
+        self.optimizers: list[Wrapper] = []
+        self._steps_settled = 0
+
+    def add(self, model: torch.nn.Module) -> None:
+        if model not in self.models:
+            self.models.append(model)
+
+    def broadcast(self, model: torch.nn.Module) -> None:
+        if queries.size() > 1:
+            broadcast_parameters(dict(model.named_parameters()) | _persistent_buffers(model), 0)
+
+    def _names(self, optimizer: torch.optim.Optimizer) -> list[tuple[str, Any]] | None:
+        """Those of the one model that has all its parameters, if there is one."""
+        wanted = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        owners = (model for model in self.models if wanted <= set(map(id, model.parameters())))
+        return next((list(model.named_parameters()) for model in owners), None)
+
+    def wrap(self, optimizer: torch.optim.Optimizer) -> Wrapper:
+        if not isinstance(optimizer, Wrapper):
+            signs = isinstance(optimizer, SignOptimizerBase)
+            op, name = self.options.get("op"), type(optimizer).__name__
+            votes = signs if op is None else op == MajorityVote
+            options = {"overlap": not (votes and self.clips), **self.options}
+            optimizer = DistributedOptimizer(optimizer, self._names(optimizer), **options)
+            if not signs and op is None and not options.get("schedule") and queries.size() > 1:
+                _log.say(
+                    f"{name} will send as much as under DDP; to send less, use hs.optim.SignAdamW "
+                    "or pass schedule=hs.Local(16)"
+                )
+        elif self.options and not optimizer._driver.replica.is_integrated:
+            raise ValueError(
+                f"the optimizer is a DistributedOptimizer already, so {', '.join(self.options)} "
+                "cannot apply; pass the plain optimizer, or give all options to the wrapper"
+            )
+        if optimizer.process_set is not global_process_set:
+            raise ValueError("a framework shares data out among all ranks; leave out process_set")
+        optimizer._driver.replica.is_integrated = True
+        if optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
+        return optimizer
+
+    def _deferred(self) -> list[Deferred[Any]]:
+        schedules = (optimizer._driver.schedule for optimizer in self.optimizers)
+        return [schedule for schedule in schedules if isinstance(schedule, Deferred)]
+
+    @property
+    def has_schedule(self) -> bool:
+        return bool(self._deferred())
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether each step sends whole gradients, beside which a gathered number costs nothing."""
+        return not self.has_schedule and all(own.op != MajorityVote for own in self.optimizers)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for optimizer in self.optimizers:
+                stack.enter_context(optimizer.no_sync())
+            yield
+
+    def _steps(self) -> int:
+        return sum(own._driver.replica.meter.counts["steps"] for own in self.optimizers)
+
+    def flush(self) -> None:
+        """With nothing outstanding, one rank may call it alone."""
+        for schedule in self._deferred():
+            if schedule.is_outstanding:
+                schedule.flush()
+
+    def settle(self) -> None:
+        """Make the replicas identical, with rank 0's buffers as under DDP.
+
+        If no step has been taken since the last call, one rank may call it alone.
+        """
+        if self._steps() == self._steps_settled:
+            return
+        self.flush()
+        self._steps_settled = self._steps()
+        for buffers in map(_persistent_buffers, self.models if queries.size() > 1 else ()):
+            if buffers:
+                broadcast_parameters(buffers, 0)
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            f"horosign/{f'{number}/' if number else ''}{key}": value
+            for number, optimizer in enumerate(self.optimizers)
+            for key, value in optimizer.metrics().items()
+        }

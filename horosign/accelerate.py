@@ -1,0 +1,243 @@
+"""Accelerate's `Accelerator`, with horosign in the place of DDP."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import math
+import os
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import recursively_apply
+from torch.utils.data import DataLoader, IterableDataset
+
+from horosign._errors import HorosignError
+from horosign._frameworks import joining, private, rank_files, streams
+from horosign._frameworks.team import Team, take_options
+from horosign._job import reports, session
+from horosign._training.wrapper import setting
+
+__all__ = ["Accelerator"]
+
+private.require("accelerate")
+
+# By what asks for it: arguments of the constructor, and the variable of `accelerate launch`.
+_RIVALS = {
+    "DeepSpeed": (("deepspeed_plugin", "deepspeed_plugins"), "ACCELERATE_USE_DEEPSPEED"),
+    "FSDP": (("fsdp_plugin",), "ACCELERATE_USE_FSDP"),
+    "Megatron-LM": (("megatron_lm_plugin",), "ACCELERATE_USE_MEGATRON_LM"),
+    "tensor or context parallelism": (
+        ("parallelism_config", "torch_tp_plugin"),
+        "ACCELERATE_USE_PARALLELISM_CONFIG",
+    ),
+}
+
+
+def _refuse_rivals(arguments: Mapping[str, object]) -> None:
+    for rival, (names, variable) in _RIVALS.items():
+        if any(map(arguments.get, names)) or os.getenv(variable, "").lower() == "true":
+            raise ValueError(
+                f"the framework's {rival} sends gradients itself, and in full, so horosign cannot "
+                "work with it; turn it off, or use the stock class. To save memory, try a PEFT "
+                "adapter, activation checkpointing, or accumulation with a smaller batch"
+            )
+
+
+def _await_all_ranks(call: str) -> None:
+    """Scripts make such a call on the main process alone, which would then wait for ever."""
+    job = session.current()
+    pending = reports.post(job, job.everyone, session.Own(f"{call} on every rank"), None)
+    deadline = time.monotonic() + job.settings.timeout_seconds
+    while job.rank == 0 and not pending.poll():
+        if time.monotonic() > deadline:
+            raise HorosignError(
+                f"rank 0 has called {call}, but others have not within "
+                f"{job.settings.timeout_seconds:g} s (HOROSIGN_TIMEOUT_SECONDS). Each has state of "
+                "its own, so call it outside `if accelerator.is_main_process`"
+            )
+        time.sleep(0.001)
+    pending.wait()
+
+
+class _Optimizer(AcceleratedOptimizer):
+    def __getattr__(self, name: str) -> Any:
+        """`flush()`, `metrics()` and the rest of the wrapper's interface."""
+        if name.startswith("_") or name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
+    @property
+    def step_was_skipped(self) -> bool:
+        """For schedulers, which a rank's own overflow must not put out of step with the others'."""
+        driver = self.optimizer._driver
+        return bool(driver.has_overflowed and not driver.schedule.steps_alone)
+
+
+def _begin(team: Team, loader: weakref.ref[Any]) -> None:
+    """A pass over a prepared loader is the one sign of an evaluation that all ranks give."""
+    if not torch.is_grad_enabled() or not any(model.training for model in team.models):
+        team.settle()
+    alive = loader()
+    type(alive).begin(alive)  # type: ignore[union-attr]
+
+
+class Accelerator(accelerate.Accelerator):
+    """In place of `accelerate.Accelerator`. It takes `DistributedOptimizer`'s keywords too.
+
+    >>> accelerator = horosign.accelerate.Accelerator(schedule=hs.Local(16))
+    >>> model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+
+    It calls `hs.init()`. `prepare` wraps optimizers, and broadcasts models instead of wrapping
+    them in DDP. Every rank calls `save_state` and `load_state`. Raises `ValueError` for DeepSpeed
+    and FSDP. docs/frameworks.md has the rest.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        options = take_options(kwargs)
+        _refuse_rivals(inspect.signature(super().__init__).bind(*args, **kwargs).arguments)
+        joining.join()
+        super().__init__(*args, **kwargs)
+        self._take_charge(options)
+
+    def _take_charge(self, options: dict[str, Any]) -> None:
+        joining.require_same_job("Accelerate", self.process_index, self.num_processes)
+        self._team = Team(options)
+        self._reads_streams_locally = True
+        self._gathers_alone = False
+        self._loaded_from = ""
+        self.register_save_state_pre_hook(self._save_own_part)
+        self.register_load_state_pre_hook(self._note_folder)
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        for model in (thing for thing in args if isinstance(thing, torch.nn.Module)):
+            self._team.add(model)  # Its names, for an optimizer that comes before it.
+        return super().prepare(*args, **kwargs)
+
+    def prepare_model(
+        self,
+        model: torch.nn.Module,
+        device_placement: bool | None = None,
+        evaluation_mode: bool = False,
+    ) -> Any:
+        prepared = super().prepare_model(model, device_placement, evaluation_mode=True)
+        if not evaluation_mode:
+            self._team.add(model)
+            self._team.broadcast(model)
+        return prepared
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        if isinstance(optimizer, _Optimizer):
+            self._team.wrap(optimizer.optimizer)
+        else:
+            optimizer = self._team.wrap(optimizer)
+        prepared = super().prepare_optimizer(optimizer, device_placement)
+        prepared.__class__ = _Optimizer
+        return prepared
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        for wrapper in self._team.optimizers:
+            if getattr(scheduler, "optimizer", None) is wrapper._driver.optimizer:
+                scheduler.optimizer = wrapper
+        return super().prepare_scheduler(scheduler)
+
+    def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
+        config, chosen = self.dataloader_config, self.dataloader_config.dispatch_batches
+        is_new = not isinstance(data_loader, accelerate.data_loader.DataLoaderStateMixin)
+        is_stream = is_new and isinstance(data_loader.dataset, IterableDataset)
+        if is_stream and chosen is None and self._reads_streams_locally and self.num_processes > 1:
+            data_loader, chosen = streams.on_stream(data_loader), False
+        with setting(config, "dispatch_batches", chosen):
+            prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
+        prepared.begin = functools.partial(_begin, self._team, weakref.ref(prepared))
+        return prepared
+
+    @contextlib.contextmanager
+    def no_sync(self, model: torch.nn.Module) -> Iterator[None]:
+        with self._team.no_sync():
+            yield
+
+    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
+        raise ValueError("every rank must take the same number of steps; keep even_batches=True")
+
+    def clip_grad_norm_(
+        self, parameters: Iterable[torch.Tensor], max_norm: float, norm_type: float = 2
+    ) -> Any:
+        if max_norm != math.inf:
+            return super().clip_grad_norm_(parameters, max_norm, norm_type)
+        # Only the norm is wanted. torch would multiply by 1, and so spoil ballots that have left.
+        self.unscale_gradients()
+        norms = [p.grad.norm(norm_type).to(self.device) for p in parameters if p.grad is not None]
+        return torch.stack(norms).norm(norm_type) if norms else torch.tensor(0.0)
+
+    def _gathering_alone(self) -> contextlib.AbstractContextManager[None]:
+        """Inside it, this rank's metrics and single numbers stand in for every rank's."""
+        return setting(self, "_gathers_alone", not self._team.is_dense)
+
+    def _as_if_gathered(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.cat([torch.atleast_1d(tensor.detach())] * self.num_processes)
+
+    def gather(self, tensor: Any) -> Any:
+        if self._gathers_alone and isinstance(tensor, torch.Tensor) and not tensor.dim():
+            return self._as_if_gathered(tensor)
+        return super().gather(tensor)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        if self._gathers_alone and not use_gather_object:
+            with contextlib.suppress(TypeError):  # Anything but tensors is gathered after all.
+                return recursively_apply(self._as_if_gathered, input_data, error_on_other_type=True)
+        streams.note_remainder(self.gradient_state.active_dataloader)
+        return super().gather_for_metrics(input_data, use_gather_object)
+
+    def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        metrics = self._team.metrics() if self.is_main_process and self.trackers else {}
+        super().log({**values, **metrics}, *args, **kwargs)
+
+    def wait_for_everyone(self) -> None:
+        self._team.settle()
+        super().wait_for_everyone()
+
+    def end_training(self) -> None:
+        self._team.settle()
+        super().end_training()
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._team.flush()
+        self._team.clear()
+        return super().free_memory(*objects)
+
+    def get_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._team.flush()
+        return super().get_state_dict(*args, **kwargs)
+
+    def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        self._team.flush()
+        _await_all_ranks("save_state()")
+        self._team.settle()
+        config = self.project_configuration
+        folder = self.project_dir if config.automatic_checkpoint_naming else output_dir
+        if folder is None:
+            raise ValueError("save_state() needs an output_dir, or automatic_checkpoint_naming")
+        is_first = rank_files.first_on_disk(folder) == self.process_index
+        with setting(config, "save_on_each_node", config.save_on_each_node or is_first):
+            saved = super().save_state(output_dir, *args, **kwargs)
+        _await_all_ranks("save_state()")
+        return saved
+
+    def _save_own_part(self, models: object, weights: object, folder: str | Path) -> None:
+        rank_files.save_in(folder, self._team)
+
+    def _note_folder(self, models: object, folder: str) -> None:
+        self._loaded_from = folder
+
+    def load_state(self, *args: Any, **kwargs: Any) -> None:
+        self._team.settle()
+        super().load_state(*args, **kwargs)
+        rank_files.load_from(self._loaded_from, self._team)

@@ -1,0 +1,244 @@
+"""A strategy for Lightning's `Trainer`, with horosign in the place of DDP."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import Callback
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins.environments import MPIEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
+
+from horosign._collectives.objects import allgather_object, broadcast_object
+from horosign._errors import MismatchError
+from horosign._frameworks import joining, private, rank_files
+from horosign._frameworks.team import Team, take_options
+from horosign._job import lifecycle, queries
+from horosign._state.together import together
+from horosign._training.wrapper import setting
+from horosignrun import _launched
+
+__all__ = ["HorosignStrategy"]
+
+private.require("lightning")
+
+_KEPT_KEYWORDS = {
+    "accelerator",
+    "checkpoint_io",
+    "cluster_environment",
+    "parallel_devices",
+    "precision_plugin",
+    "process_group_backend",
+    "timeout",
+}
+_LOGGING = "lightning.pytorch.trainer.connectors.logger_connector.result"
+
+
+def _is_under_mpi() -> bool:
+    return _launched.innermost(False) == "mpi" and _launched.announced()[0] > 1
+
+
+# Lightning starts MPI to ask this wherever mpi4py is installed, as horosign has it be. That fails
+# with no MPI library, and confuses the processes that Lightning then starts.
+MPIEnvironment.detect = staticmethod(
+    lambda detect=MPIEnvironment.detect: _is_under_mpi() and detect()
+)
+
+
+class _Launched(TorchElasticEnvironment):
+    """The launcher's word on the ranks counts, whatever `devices` and `num_nodes` say."""
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        pass
+
+
+class _Steward(Callback):
+    """The first callback. A strategy's own hooks run only after the user's."""
+
+    def on_train_batch_end(self, trainer: Any, *_: object) -> None:
+        trainer.strategy._log_metrics(trainer, least_steps=trainer.log_every_n_steps)
+
+    def on_validation_start(self, trainer: Any, _: object) -> None:
+        trainer.strategy._team.settle()
+
+    def on_train_end(self, trainer: Any, _: object) -> None:
+        trainer.strategy._team.settle()
+        trainer.strategy._log_metrics(trainer, least_steps=1)
+
+
+def _do_nothing() -> None:
+    pass
+
+
+class HorosignStrategy(DDPStrategy):
+    """In place of `strategy="ddp"`. It takes `DistributedOptimizer`'s keywords.
+
+    >>> trainer = lightning.Trainer(strategy=HorosignStrategy(schedule=hs.Local(16)))
+
+    It calls `hs.init()`, wraps the optimizers of `configure_optimizers`, and broadcasts the module
+    instead of wrapping it in DDP. Once this module is imported, `strategy="horosign"` works too.
+    docs/frameworks.md has the rest.
+    """
+
+    strategy_name = "horosign"
+
+    def __init__(self, **kwargs: Any) -> None:
+        self._team = Team(take_options(kwargs))
+        if unknown := sorted(kwargs.keys() - _KEPT_KEYWORDS):
+            raise TypeError(
+                f"HorosignStrategy takes no {', '.join(unknown)}. It has DistributedOptimizer's "
+                "keywords and does without DDP's, since it finds unused parameters by itself"
+            )
+        # Lightning's own launcher sets no RANK, and has yet to start the other ranks.
+        if _is_under_mpi() or ("RANK" in os.environ and _launched.announced()[0] > 1):
+            joining.join()
+            kwargs.setdefault("cluster_environment", _Launched())
+        super().__init__(**kwargs)
+        self._is_in_step = self._writes = False
+        self._step_logged = 0
+        self._loaded_from = ""
+        self._paths: dict[str, str] = {}  # Rank 0's name for each checkpoint, by this rank's.
+
+    @property
+    def root_device(self) -> torch.device:
+        devices: list[torch.device] = self.parallel_devices
+        if devices[0].type != "cpu" and self.local_rank >= len(devices):
+            raise ValueError(
+                f"rank {self.global_rank} is number {self.local_rank} on its host, but the Trainer "
+                f"has only {len(devices)} device(s); raise `devices`, or start fewer ranks there"
+            )
+        return devices[int(self.local_rank) % len(devices)]
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        lifecycle.init()
+        joining.require_same_job("Lightning", self.global_rank, self.world_size)
+
+    def setup(self, trainer: Any) -> None:
+        others = [callback for callback in trainer.callbacks if not isinstance(callback, _Steward)]
+        trainer.callbacks = [_Steward(), *others]
+        # Before each batch, all ranks would wait to hear whether rank 0 has had a SIGTERM.
+        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = _do_nothing
+        if trainer.state.fn == "fit":
+            self._team.clear()
+            super().setup(trainer)
+        else:  # DDP's would broadcast every weight.
+            Strategy.setup(self, trainer)
+
+    def _setup_model(self, model: torch.nn.Module) -> torch.nn.Module:
+        self._team.add(model)
+        self._team.broadcast(model)
+        return model
+
+    def configure_ddp(self) -> None:
+        self._setup_model(self.model)
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        team, plain = self._team, list(self.optimizers)  # type: ignore[has-type]
+        team.clips, team.optimizers = bool(trainer.gradient_clip_val), []
+        # One without groups is Lightning's stand-in for none.
+        self.optimizers = [team.wrap(own) if own.param_groups else own for own in plain]
+        # Lightning would neither unscale nor clip, so only the scaler hears of this.
+        for own in team.optimizers if isinstance(self.precision_plugin, MixedPrecision) else ():
+            own._step_supports_amp_scaling = False
+        for config in self.lr_scheduler_configs:
+            config.scheduler.optimizer = self.optimizers[plain.index(config.scheduler.optimizer)]
+
+    def on_train_start(self) -> None:
+        self._step_logged = self.lightning_module.global_step
+        if len(set(steps := allgather_object(self._step_logged))) > 1:
+            raise MismatchError(
+                f"the ranks would start from the steps {steps}; give ckpt_path a checkpoint that "
+                "every host has"
+            )
+
+    def block_backward_sync(self) -> Any:
+        return self._team.no_sync()
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with setting(self, "_is_in_step"):
+            return super().training_step(*args, **kwargs)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """`self.log(sync_dist=True)` would make each step wait, so it logs this rank's number."""
+        is_logged = self._is_in_step and sys._getframe(1).f_globals["__name__"] == _LOGGING
+        if is_logged and not self._team.is_dense:
+            return tensor * self.world_size if reduce_op == "sum" else tensor
+        return super().reduce(tensor, group, reduce_op)
+
+    def optimizer_step(
+        self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any
+    ) -> Any:
+        scaler = getattr(self.precision_plugin, "scaler", None)
+        if scaler is None or optimizer not in self._team.optimizers:
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+        def step(*args: Any, stock: Callable[..., Any] = scaler.step, **kwargs: Any) -> Any:
+            with setting(optimizer, "_step_supports_amp_scaling"):
+                return stock(*args, **kwargs)
+
+        with setting(scaler, "step", step):
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    def _log_metrics(self, trainer: Any, least_steps: int) -> None:
+        if least_steps and trainer.global_step - self._step_logged >= least_steps:
+            self._step_logged = trainer.global_step
+            metrics = self._team.metrics() if self.is_global_zero and trainer.loggers else {}
+            for logger in trainer.loggers if metrics else ():
+                logger.log_metrics(metrics, step=trainer.global_step - 1)
+
+    def lightning_module_state_dict(self) -> Any:
+        self._team.settle()
+        return super().lightning_module_state_dict()
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        # A name may hold a logged number, which differs between ranks.
+        path = self._paths[str(filepath)] = broadcast_object(str(filepath))
+        first = 0 if "://" in path else rank_files.first_on_disk(os.path.dirname(path) or ".")
+        self._writes, files = first == queries.rank(), {}
+        if "optimizer_states" in checkpoint:
+            files[f"{path}.rank{queries.rank()}"] = rank_files.own_part(self._team)
+        if self._writes:
+            files[path] = checkpoint
+        with together("a framework's checkpoint", f"cannot save '{path}'"):
+            for name, content in files.items():
+                self.checkpoint_io.save_checkpoint(content, name, storage_options=storage_options)
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        path = self._paths.pop(str(filepath), str(filepath))
+        self.checkpoint_io.remove_checkpoint(f"{path}.rank{queries.rank()}")
+        if self._writes or self.is_global_zero:
+            self.checkpoint_io.remove_checkpoint(path)
+
+    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        path = str(checkpoint_path)
+        self._loaded_from = path if "://" in path else os.path.realpath(path)
+        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        folder, name = os.path.split(self._loaded_from)
+        names = get_filesystem(self._loaded_from).ls(folder, detail=False)
+        paths = rank_files.by_rank(
+            [f"{folder}/{os.path.basename(n)}" for n in names], f"{name}.rank"
+        )
+        read = self.checkpoint_io.load_checkpoint
+        restore_generators = rank_files.restore(self._team, self._loaded_from, paths, read)
+        restore_generators()
+
+
+StrategyRegistry.register(
+    "horosign", HorosignStrategy, "horosign in the place of DDP", override=True
+)

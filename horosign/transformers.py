@@ -1,0 +1,190 @@
+"""Hugging Face's `Trainer`, with horosign in the place of DDP."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+import transformers.trainer
+
+from horosign import _log
+from horosign._collectives.objects import allgather_object
+from horosign._collectives.options import MajorityVote
+from horosign._frameworks import joining, private, rank_files
+from horosign._frameworks.team import take_options
+from horosign._job import queries
+from horosign._training.schedules.choices import Local
+from horosign._training.wrapper import setting
+from horosign.accelerate import Accelerator, _refuse_rivals
+from horosign.optim import SignAdamW
+
+__all__ = ["Trainer", "TrainerMixin"]
+
+private.require("transformers")
+
+
+def _last_checkpoint(folder: str) -> str:
+    """The last that every rank sees whole. A kill can leave hosts at different ones."""
+    own = [str(state.parent) for state in Path(folder).glob("checkpoint-*/trainer_state.json")]
+    by_step = rank_files.by_rank(own, "checkpoint-")
+    if not (common := set(by_step).intersection(*allgather_object(list(by_step)))):
+        raise ValueError(f"No valid checkpoint found in output directory ({folder}) on every rank")
+    return by_step[max(common)]
+
+
+class TrainerMixin:
+    """For a subclass of `transformers.Trainer`, before which it must stand.
+
+    >>> class Tuner(horosign.transformers.TrainerMixin, trl.SFTTrainer): ...
+    >>> Tuner(model, args, train_dataset=dataset, schedule=hs.Local(16)).train()
+
+    It takes `DistributedOptimizer`'s keywords too, and calls `hs.init()`. Given no optimizer, it
+    makes a `SignAdamW` from the arguments; under `Local` or an `op` that does not vote, the one
+    that they name. Raises `ValueError` for DeepSpeed and FSDP. docs/frameworks.md has the rest.
+    """
+
+    accelerator: Accelerator
+    args: Any
+    state: Any
+    model: Any
+    optimizer: Any
+    optimizer_cls_and_kwargs: Any
+    current_flos: float
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise TypeError(f"list TrainerMixin first among the bases of {cls.__name__}")
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._horosign_options = take_options(kwargs)
+        joining.join()
+        super().__init__(*args, **kwargs)
+
+    @property
+    def _stock(self) -> Any:
+        return super()
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args = self.args
+        rivals = {"deepspeed_plugin": args.deepspeed, "fsdp_plugin": args.fsdp}
+        _refuse_rivals(rivals | {"parallelism_config": args.parallelism_config})
+        if args.world_size < queries.size():  # The arguments have looked for the job too early.
+            del args._setup_devices
+            _ = args.device
+        joining.require_same_job("Transformers", args.process_index, args.world_size)
+        self._stock.create_accelerator_and_postprocess()
+        self.accelerator.__class__ = Accelerator
+        self.accelerator._take_charge(self._horosign_options)
+        self.accelerator._team.clips = (args.max_grad_norm or 0) > 0
+        # An evaluation gathers every batch anyway, and the stock way drops all padding.
+        self.accelerator._reads_streams_locally = False
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        options, given = self._horosign_options, self.args
+        is_chosen = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
+        votes = options.get("op") in (None, MajorityVote)
+        if is_chosen or not votes or isinstance(options.get("schedule"), Local):
+            return self._stock.create_optimizer(*args, **kwargs)
+        if "adamw" not in (name := given.optim.value):
+            _log.warn(
+                f"SignAdamW takes the place of optim={name!r}, so the learning rate must suit "
+                "AdamW; to keep that optimizer, pass schedule=hs.Local(16) or op=hs.Average"
+            )
+        betas = given.adam_beta1, given.adam_beta2
+        recipe = SignAdamW, {"lr": given.learning_rate, "betas": betas, "eps": given.adam_epsilon}
+        with setting(self, "optimizer_cls_and_kwargs", recipe):
+            return self._stock.create_optimizer(*args, **kwargs)
+
+    def get_train_dataloader(self) -> Any:
+        with setting(self.accelerator, "_reads_streams_locally", True):
+            return self._stock.get_train_dataloader()
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = _last_checkpoint(self.args.output_dir)
+        return self._stock.train(resume_from_checkpoint, *args, **kwargs)
+
+    # These keep a step from waiting for other ranks' counts and metrics.
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        with self.accelerator._gathering_alone():
+            return self._stock.get_batch_samples(*args, **kwargs)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.accelerator._gathering_alone():
+            return self._stock.training_step(*args, **kwargs)
+
+    def _track_num_input_tokens(self, inputs: object) -> None:
+        with self.accelerator._gathering_alone():
+            self._stock._track_num_input_tokens(inputs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        is_own = self.accelerator._team.has_schedule
+        gather = (lambda loss, *_: loss) if is_own else transformers.trainer.nested_gather
+        with setting(transformers.trainer, "nested_gather", gather):
+            self._stock._maybe_log_save_evaluate(*args, **kwargs)
+
+    def store_flos(self) -> None:
+        self.state.total_flos += self.current_flos * queries.size()
+        self.current_flos = 0
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            logs = logs | self.accelerator._team.metrics()
+        self._stock.log(logs, *args, **kwargs)
+
+    # These are called on every rank, and want identical replicas.
+
+    def _settle(self) -> None:
+        self.accelerator._team.settle()
+        self.store_flos()
+        # Each rank has counted its own for all, so their mean is the true sum.
+        state = self.state
+        tokens, flos = zip(
+            *allgather_object((state.num_input_tokens_seen, state.total_flos)), strict=True
+        )
+        state.num_input_tokens_seen = sum(tokens) // len(tokens)
+        state.total_flos = sum(flos) / len(flos)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        self._settle()
+        return self._stock.evaluation_loop(*args, **kwargs)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._settle()
+        result = self._stock._finalize_training(*args, **kwargs)
+        if self.args.load_best_model_at_end:  # A host that has lost the best model only warns.
+            self.accelerator._team.broadcast(self.model)
+        return result
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        self.accelerator._team.flush()
+        self._stock.save_model(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._settle()
+        is_first = rank_files.first_on_disk(self.args.output_dir) == queries.rank()
+        with (
+            setting(self.args, "save_on_each_node", self.args.save_on_each_node or is_first),
+            # Left to itself, a model writes on rank 0 alone even so.
+            setting(transformers.PreTrainedModel, "should_save_on_this_rank", lambda _, ok: ok),
+        ):
+            self._stock._save_checkpoint(*args, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        self._stock._save_optimizer_and_scheduler(output_dir)
+        rank_files.save_in(output_dir, self.accelerator._team)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        self._stock._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None:
+            rank_files.load_from(checkpoint, self.accelerator._team)
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """In place of `transformers.Trainer`; see `TrainerMixin`.
+
+    >>> horosign.transformers.Trainer(model, args, train_dataset=dataset).train()
+    """

@@ -1,0 +1,24 @@
+import shlex
+
+import pytest
+
+import namespaces
+from stock_scripts.runs import Runs
+
+
+@pytest.fixture
+def run(tmp_path):
+    return Runs(tmp_path)
+
+
+@pytest.fixture
+def apart(tmp_path):
+    """On two hosts, each with a folder `out` that the other cannot see."""
+    if why_not := namespaces.unavailable():
+        pytest.skip(why_not)
+    with namespaces.cluster(2) as hosts:
+        hosts.keep_packet_order()
+        (tmp_path / "out").mkdir()
+        for host in hosts:
+            host.shell(f"mount -t tmpfs tmpfs {shlex.quote(str(tmp_path))}/out")
+        yield Runs(tmp_path, list(hosts))

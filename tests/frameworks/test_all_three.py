@@ -1,0 +1,144 @@
+"""What Trainer, Accelerate and Lightning must all do with the one change."""
+
+import pytest
+import torch
+
+from stock_scripts import EPOCHS, HELD_OUT, SAMPLES, SCHEDULES, STEPS_AN_EPOCH
+from stock_scripts.runs import (
+    FIRST_CHECKPOINT,
+    MODULES,
+    assert_same_weights,
+    assert_shared_out,
+    scalars,
+)
+
+pytestmark = pytest.mark.parametrize("framework", MODULES)
+STEPS = EPOCHS * STEPS_AN_EPOCH
+# For finding each other, evaluation and checkpoints: a seventh of one of these models in fp32.
+OTHER_BYTES = 150_000
+ON_CPU = {"trainer": {"use_cpu": True}, "accelerate": {"cpu": True}, "lightning": {}}
+
+
+def own_file(run, framework, rank):
+    ending = f".rank{rank}" if framework == "lightning" else f"/horosign_rank_{rank}.pt"
+    return run.folder / (FIRST_CHECKPOINT[framework] + ending)
+
+
+@pytest.mark.parametrize("schedule", [None, "local"])
+def test_two_hosts_send_only_ballots_and_resume_exactly(apart, framework, schedule):
+    settings = {"schedule": schedule} | ({"optimizer": "adamw"} if schedule else {})
+    whole = apart(framework, **settings)
+    assert_shared_out(whole, SAMPLES)
+    assert_same_weights(*whole)
+    assert whole[0]["evaluated"] == whole[1]["evaluated"] != []
+    rounds = STEPS / SCHEDULES["local"].steps + EPOCHS  # Each epoch ends with a flush.
+    ballots = whole[0]["trainable"] / 8 * (1.25 * rounds if schedule else STEPS)
+    for host, record in zip(apart.where, whole, strict=True):
+        assert ballots <= host.tx_bytes() <= 1.1 * ballots + OTHER_BYTES
+        assert len(set(record["collectives"][1 : 2 * STEPS_AN_EPOCH])) == 1
+
+    resumed = apart(framework, resume=FIRST_CHECKPOINT[framework], **settings)
+    for first, second in zip(whole, resumed, strict=True):
+        assert second["samples"] == first["samples"][2 * STEPS_AN_EPOCH :]
+        assert_same_weights(first, second)
+
+
+def test_averaging_gives_the_weights_of_ddp(run, framework):
+    settings = {"optimizer": "sgd", "seeds_differ": True, "dropout": 0, **ON_CPU[framework]}
+    settings |= {} if framework == "trainer" else {"norm": True}
+    theirs, ours = run(framework, stock=True, **settings), run(framework, **settings)
+    assert [own["samples"] for own in ours] == [own["samples"] for own in theirs]
+    torch.testing.assert_close(ours[0]["weights"], theirs[0]["weights"], rtol=1e-4, atol=1e-6)
+    assert_same_weights(*ours)
+    # The broadcast, and one round for each accumulation.
+    assert ours[0]["sent"].bytes_sent < (STEPS + 1.2) * 4 * ours[0]["trainable"]
+    assert "as much as under DDP" in run.err[0]
+
+
+@pytest.mark.parametrize("schedule", ["delayed", "async"])
+def test_the_other_schedules_end_with_identical_replicas(run, framework, schedule):
+    assert_same_weights(*run(framework, optimizer="signum", schedule=schedule, seeds_differ=True))
+    assert "Warning: horosign" not in run.err[0]
+
+
+def test_bfloat16_takes_effect(run, framework):
+    switch = {
+        "trainer": {"bf16": True, "use_cpu": True, "activation_checkpointing": True},
+        "accelerate": {"mixed_precision": "bf16"},
+        "lightning": {"precision": "bf16-mixed"},
+    }[framework]
+    exact, mixed = run(framework), run(framework, **switch)
+    assert_same_weights(*mixed)
+    assert mixed[0]["evaluated"][-1] != exact[0]["evaluated"][-1]
+
+
+def test_plain_python_is_a_job_of_one(run, framework):
+    (record,) = run(framework, where=1, **({"devices": 1} if framework == "lightning" else {}))
+    assert record["sent"].steps >= STEPS and record["sent"].bytes_sent == 0
+
+
+def test_metrics_reach_tensorboard_from_rank_0_alone(run, framework):
+    switch = {
+        "trainer": {"report_to": "tensorboard", "logging_steps": 3},
+        "accelerate": {"log_with": "tensorboard"},
+        "lightning": {},
+    }[framework]
+    first, _ = run(framework, **switch)
+    found = {tag.removeprefix("train/"): own for tag, own in scalars(run.folder / "out").items()}
+    assert sum(found["horosign/steps"]) == STEPS and set(found["horosign/ranks"]) == {2}
+    assert 0.97 < sum(found["horosign/bytes_sent"]) / first["sent"].bytes_sent <= 1
+    assert all(25 < saving < 32 for saving in found["horosign/saving"])
+    assert all(0.5 < share < 1 for share in found["horosign/agreement"])
+    assert not any(found["horosign/same_data"] + found["horosign/skipped_steps"])
+    assert len(list(run.folder.rglob("events.out*"))) == 1
+    assert run.out[1] == "" and "%|" not in run.err[1]
+
+
+def test_a_wrapped_optimizer_is_taken_as_it_is(run, framework):
+    ours, theirs = (run(framework, optimizer="signum", wrapped=w) for w in (False, True))
+    assert_same_weights(ours[0], theirs[1])
+    assert "stock classes" not in run.err[0]
+    lines = run.failure(framework, optimizer="signum", wrapped=True, schedule="local")
+    assert all("is a DistributedOptimizer already, so schedule cannot" in line for line in lines)
+
+
+def test_a_stock_class_with_a_wrapped_optimizer_names_ours(run, framework):
+    assert_same_weights(*run(framework, stock=True, optimizer="signum", wrapped=True))
+    assert run.err[0].count("stock classes") == 1
+    assert f"horosign.{framework.replace('trainer', 'transformers')}." in run.err[0]
+
+
+def test_a_rank_without_its_file_stops_all_and_is_named(run, framework):
+    run(framework)
+    resume, path = FIRST_CHECKPOINT[framework], own_file(run, framework, 1)
+    later = str(path).replace("-6", "-12").replace("epoch0", "epoch1").replace("h=0", "h=1")
+    path.write_bytes((run.folder / later).read_bytes())
+    lines = run.failure(framework, resume=resume)
+    assert all("on rank 1" in line and "beside other weights" in line for line in lines)
+    path.unlink()
+    lines = run.failure(framework, resume=resume)
+    assert all("on rank 1" in line and "is missing" in line for line in lines)
+
+    own_file(run, framework, 0).unlink()
+    (run.folder / "out/epoch=1.ckpt").unlink(missing_ok=True)
+    assert_same_weights(*run(framework, resume=resume))
+    assert "no files of the single ranks" in run.err[0]
+
+
+def test_a_checkpoint_resumes_on_another_number_of_ranks(run, framework):
+    run(framework, schedule="local", optimizer="adamw")
+    resume = FIRST_CHECKPOINT[framework]
+    first, *others = run(framework, where=3, schedule="local", optimizer="adamw", resume=resume)
+    for other in others:
+        assert_same_weights(first, other)
+    assert first["samples"] and "Warning: horosign" not in run.err[0]
+
+
+def test_a_stream_is_shared_out_with_no_traffic(run, framework):
+    if framework == "lightning":
+        pytest.skip("Lightning leaves iterable data sets to the script, under DDP too")
+    records = run(framework, stream=True, schedule="local")
+    assert_shared_out(records, SAMPLES)
+    assert_same_weights(*records)
+    assert len(set(records[1]["collectives"][: 2 * STEPS_AN_EPOCH])) == 1
+    assert records[0]["held_out"] == list(range(HELD_OUT))

@@ -1,0 +1,58 @@
+import math
+
+import pytest
+import torch
+
+from stock_scripts.runs import FIRST_CHECKPOINT, assert_same_weights
+
+
+@pytest.mark.parametrize("schedule", [None, "local"])
+def test_manual_optimization_with_two_optimizers_resumes_exactly(run, schedule):
+    whole = run("lightning", manual=True, schedule=schedule)
+    assert_same_weights(*whole)
+    resumed = run("lightning", manual=True, schedule=schedule, resume=FIRST_CHECKPOINT["lightning"])
+    assert_same_weights(whole[0], resumed[1])
+
+
+def test_two_averaging_optimizers_give_the_weights_of_ddp(run):
+    settings = {"manual": True, "optimizer": "sgd", "dropout": 0}
+    theirs = run("lightning", stock="ddp_find_unused_parameters_true", **settings)
+    ours = run("lightning", **settings)
+    torch.testing.assert_close(ours[0]["weights"], theirs[0]["weights"], rtol=1e-4, atol=1e-6)
+
+
+def test_float16_unscales_clips_and_lowers_every_scale(run):
+    records = run("lightning", overflow=True)
+    assert_same_weights(*records)
+    assert [own["scale"] for own in records] == [512, 512]
+    assert max(norm for norm in records[1]["norms"] if math.isfinite(norm)) < 1000
+
+
+def test_early_stopping_and_the_best_model_need_no_shared_disk(apart):
+    first, second = apart("lightning", schedule="local", patience=2, keep=1, max_epochs=9)
+    assert len(first["samples"]) == 3 * 12 and first["tested"] == [{"rank": 0.5}]
+    assert_same_weights(first, second)
+    assert apart.where[1].tx_bytes() < 4 * first["trainable"] / 2
+
+
+def test_a_checkpoint_that_is_dropped_takes_the_ranks_files_along(run):
+    source = """
+        from lightning.pytorch.callbacks import ModelCheckpoint
+        from stock_scripts.lit import main
+        main(schedule="local", callbacks=[ModelCheckpoint("kept", "{epoch}-{loss}")])
+    """
+    run.source(source)
+    name, *others = sorted(path.name for path in (run.folder / "kept").iterdir())
+    assert name.startswith("epoch=1") and others == [f"{name}.rank0", f"{name}.rank1"]
+    assert b"horosign." not in (run.folder / "kept" / name).read_bytes()
+
+
+def test_an_option_of_ddp_or_a_misspelt_one_is_refused(run):
+    source = "hs.lightning.HorosignStrategy(shedule=None, static_graph=True)"
+    (line,) = run.source(source, lambda process: process.fails(), where=1)
+    assert "takes no shedule, static_graph" in line
+
+
+def test_a_trainer_alone_does_not_start_mpi(run):
+    source = "import lightning; lightning.Trainer(); print('mpi4py.MPI' in sys.modules)"
+    assert run.source(source, where=1) == ["False\n"]

@@ -1,0 +1,122 @@
+"""Running the scripts of this package from tests."""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+
+import by_hand
+import jobs
+import namespaces
+
+MODULES = {"trainer": "trainer", "accelerate": "accelerated", "lightning": "lit"}
+PRELOAD = (*(f"stock_scripts.{name}" for name in MODULES.values()), "peft", "stock_scripts.sft")
+QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
+FIRST_CHECKPOINT = {
+    "trainer": "out/checkpoint-6",
+    "accelerate": "out/epoch0",
+    "lightning": "out/epoch=0.ckpt",
+}
+
+
+def records_in(folder, ranks):
+    paths = [folder / f"record{rank}.pt" for rank in range(ranks)]
+    found = [torch.load(path, weights_only=False) for path in paths]
+    for path in paths:
+        path.unlink()
+    return found
+
+
+class Runs:
+    """Jobs in `folder`: on `where` ranks here, or on each of some hosts."""
+
+    def __init__(self, folder, where=2):
+        self.folder, self.where = folder, where
+
+    def _start(self, job, source, where, variables):
+        is_here = isinstance(where, int)
+        hosts = [None] * where if is_here else where
+        if len(hosts) == 1:
+            return [job.start(source, **QUIET | variables)]
+        return [
+            job.rank(
+                source,
+                rank,
+                len(hosts),
+                host,
+                LOCAL_RANK=rank * is_here,
+                LOCAL_WORLD_SIZE=len(hosts) if is_here else 1,
+                GROUP_RANK=0 if is_here else rank,
+                GLOO_SOCKET_IFNAME="lo" if is_here else namespaces.INTERFACE,
+                **QUIET | variables,
+            )
+            for rank, host in enumerate(hosts)
+        ]
+
+    def source(self, source, end=by_hand.Process.succeeds, where=None, **variables):
+        """Returns what `end` does for each rank, and leaves their output in `out` and `err`."""
+        for old in self.folder.glob("process*"):
+            old.unlink()
+        with by_hand.Job(self.folder, PRELOAD) as job:
+            ranks = self._start(job, source, where or self.where, variables)
+            ends = [end(rank) for rank in ranks]
+        self.out, self.err = [rank.out for rank in ranks], [rank.err for rank in ranks]
+        return ends
+
+    @staticmethod
+    def _call(framework, settings):
+        module = MODULES.get(framework, framework)
+        return f"from stock_scripts.{module} import main; main(**{settings!r})"
+
+    def __call__(self, framework, where=None, **settings):
+        """Every rank's record."""
+        ranks = self.source(self._call(framework, settings), where=where)
+        return records_in(self.folder, len(ranks))
+
+    def failure(self, framework, variables=None, **settings):
+        """Every rank's last line."""
+        return self.source(
+            self._call(framework, settings), by_hand.Process.fails, **variables or {}
+        )
+
+
+def launch(launcher, framework, folder, **settings):
+    """Every rank's record, and the output, of a job of 2 ranks that a real launcher starts."""
+    port = namespaces.unused_port()
+    module = ["-m", f"stock_scripts.{MODULES[framework]}", json.dumps(settings)]
+    command = {
+        "horosignrun": ["horosignrun", "-np", 2, "python"],
+        "mpirun": ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2, "python"],
+        "torchrun": ["torchrun", "--nproc-per-node", 2, "--master-port", port],
+        "accelerate": [
+            *("accelerate", "launch", "--multi_gpu", "--num_processes", 2),
+            *("--main_process_port", port),
+        ],
+        "python": ["python"],
+    }[launcher]
+    paths = os.pathsep.join(str(Path(jobs.ROOT, "tests", name)) for name in ("", "preload"))
+    variables = {**QUIET, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"}
+    done = jobs.run([*command, *module], env=variables, cwd=folder, timeout=300)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return records_in(folder, 2), done.stdout + done.stderr
+
+
+def assert_same_weights(first, second):
+    torch.testing.assert_close(first["weights"], second["weights"], rtol=0, atol=0)
+
+
+def assert_shared_out(records, samples):
+    """In the first epoch, each sample went to one rank, but for those that fill a last batch."""
+    batches = -(-samples // (2 * len(records)))
+    seen = [number for own in records for batch in own["samples"][:batches] for number in batch]
+    assert set(seen) == set(range(samples)) and len(seen) - samples < 2 * len(records)
+
+
+def scalars(folder):
+    """By tag, the values in TensorBoard's files under `folder`."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    files = [EventAccumulator(str(path)).Reload() for path in folder.rglob("events.out*")]
+    tags = ((file, tag) for file in files for tag in file.Tags()["scalars"])
+    return {tag: [event.value for event in file.Scalars(tag)] for file, tag in tags}

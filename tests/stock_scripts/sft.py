@@ -1,0 +1,46 @@
+import datasets
+import peft
+import tokenizers
+import torch
+import transformers
+import trl
+
+import stock_scripts as common
+from horosign.transformers import TrainerMixin
+from stock_scripts.trainer import gpt, texts
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{n}w": n for n in range(64)}, "w0w")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w0w")
+
+
+def main(schedule=None):
+    torch.manual_seed(0)
+    record = common.Record()
+
+    class Tuner(TrainerMixin, trl.SFTTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            record.batch(inputs["input_ids"][:, 0])
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    rows = [
+        " ".join(f"w{n}w" for n in text["input_ids"].tolist()) for text in texts(common.SAMPLES)
+    ]
+    dataset = datasets.Dataset.from_dict({"text": rows})
+    args = trl.SFTConfig(
+        "out", per_device_train_batch_size=2, max_steps=12, logging_steps=1, bf16=False
+    )
+    tuner = Tuner(
+        gpt(),
+        args,
+        train_dataset=dataset,
+        processing_class=tokenizer(),
+        peft_config=peft.LoraConfig(fan_in_fan_out=True, task_type="CAUSAL_LM"),
+        **common.options_for(schedule),
+    )
+    tuner.train()
+    record.save(tuner.model, logs=tuner.state.log_history)
