@@ -34,7 +34,7 @@ from harness import emit, print_table, run_ranks
 
 MODEL, LINK = "distilbert/distilgpt2", "100mbit"
 DDP_STEPS, RATES = 12, (1e-4, 2e-4, 4e-4)
-TURNS, STEPS_A_TURN = 12, 8
+TURNS, STEPS_A_TURN = 12, 12
 Samples = list[dict[str, torch.Tensor]]
 
 
@@ -78,17 +78,19 @@ def with_lightning(model: Any, samples: Samples, ours: bool, kind: Any) -> None:
     trainer.fit(module, torch.utils.data.DataLoader[Any](samples, 8))  # type: ignore[arg-type]
 
 
-def seconds_a_step(train: Callable[[Any, Samples], None]) -> float:
+def seconds_a_step(train: Callable[[Any, Samples], None], tokens: int = 2) -> float:
     """The median from one forward to the next, once the first steps have made their buffers."""
     sizes = {"vocab_size": 1024, "n_embd": 256, "n_layer": 4, "n_head": 4}
     config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
     model, times = transformers.GPT2LMHeadModel(config), list[float]()
     model.register_forward_pre_hook(lambda *_: times.append(time.perf_counter()))
-    train(model, as_samples(torch.randint(1024, (8 * STEPS_A_TURN, 64))))
+    train(model, as_samples(torch.randint(1024, (8 * STEPS_A_TURN, tokens))))
     return statistics.median(later - first for first, later in itertools.pairwise(times[2:]))
 
 
 def overhead() -> None:
+    """What is added does not grow with the batch, so a tiny one shows it with little noise."""
+    os.environ["OMP_NUM_THREADS"] = "1"  # Or a framework chooses for itself.
     torch.set_num_threads(1)
     adamw = functools.partial(torch.optim.AdamW, fused=True)
     contenders = [(False, adamw), (True, adamw), (True, hs.optim.SignAdamW)]
@@ -96,10 +98,11 @@ def overhead() -> None:
     for train in (with_trainer, with_accelerate, with_lightning):
         each = [functools.partial(train, ours=ours, kind=kind) for ours, kind in contenders]
         turns = [list(map(seconds_a_step, each)) for _ in range(TURNS)]
-        ratios = (statistics.median(turn[n] / turn[0] for turn in turns) for n in (1, 2))
-        stock = f"{1e3 * statistics.median(turn[0] for turn in turns):.0f}"
-        rows.append([train.__name__.removeprefix("with_"), stock, *(f"{r:.3f}" for r in ratios)])
-    print_table(["One rank", "Stock, fused AdamW (ms)", "Ours, the same", "Ours, SignAdamW"], rows)
+        added = (statistics.median(turn[n] - turn[0] for turn in turns) for n in (1, 2))
+        whole = seconds_a_step(each[0], tokens=64)
+        cells = (f"{1e3 * own:+.1f} ms, {1 + own / whole:.3f}" for own in added)
+        rows.append([train.__name__.removeprefix("with_"), f"{1e3 * whole:.0f} ms", *cells])
+    print_table(["One rank", "Stock, fused AdamW", "Ours, the same", "Ours, SignAdamW"], rows)
 
 
 def tune(Trainer: Any, steps: int, rate: float, batch: int = 2, **options: Any) -> list[float]:

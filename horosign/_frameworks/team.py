@@ -64,6 +64,8 @@ class Team:
             votes = signs if op is None else op == MajorityVote
             options = {"overlap": not (votes and self.clips), **self.options}
             optimizer = DistributedOptimizer(optimizer, self._names(optimizer), **options)
+            has_options = any(value is not None for value in self.options.values())
+            optimizer._driver.replica.is_alone = queries.size() == 1 and not has_options
             if not signs and op is None and not options.get("schedule") and queries.size() > 1:
                 _log.say(
                     f"{name} will send as much as under DDP; to send less, use hs.optim.SignAdamW "

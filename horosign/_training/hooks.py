@@ -114,7 +114,12 @@ class GradientHooks:
                 self.schedule.bucket_ready(place)
 
     def _enter_backward(self) -> None:
-        if session.active is None or self.schedule.replica.options.process_set._members is None:
+        replica = self.schedule.replica
+        if (
+            session.active is None
+            or replica.options.process_set._members is None
+            or replica.is_alone
+        ):
             self.is_due = False
             return
         _torch.after_backward(_end_pass)

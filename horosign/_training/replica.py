@@ -51,6 +51,7 @@ class Replica:
         self.checks = checks.Checks(is_lenient=options.op != MajorityVote)
         self.ledger, self.same_data, self.meter = Ledger(options.process_set), SameData(), Meter()
         self.is_integrated = False  # Whether one of horosign's classes for a framework drives it.
+        self.is_alone = False  # Its job is of one rank for good, so an exchange would only copy.
         self.barrier = Barrier.of(options.process_set)
         self.number = next(self.barrier.numbers)
         self.epoch: object = None  # The session's, when its schedule last attached.
@@ -75,7 +76,8 @@ class Replica:
     def is_member(self) -> bool:
         """Outside its process set, an optimizer steps on its own gradients."""
         process_set = self.options.process_set
-        return process_set.process_set_id is None or process_set._members is not None
+        is_in_set = process_set.process_set_id is None or process_set._members is not None
+        return is_in_set and not self.is_alone
 
     def refresh(self) -> None:
         """Catch up with the optimizer's parameters."""

@@ -73,8 +73,11 @@ def test_bfloat16_takes_effect(run, framework):
 
 
 def test_plain_python_is_a_job_of_one(run, framework):
-    (record,) = run(framework, where=1, **({"devices": 1} if framework == "lightning" else {}))
+    settings = {"optimizer": "signadamw"} | ({"devices": 1} if framework == "lightning" else {})
+    (record,) = run(framework, where=1, **settings)
     assert record["sent"].steps >= STEPS and record["sent"].bytes_sent == 0
+    # It skips the exchange, which an optimizer that comes wrapped does not.
+    assert_same_weights(record, *run(framework, where=1, wrapped=True, **settings))
 
 
 def test_metrics_reach_tensorboard_from_rank_0_alone(run, framework):
