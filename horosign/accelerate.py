@@ -8,7 +8,6 @@ import inspect
 import math
 import os
 import time
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -81,12 +80,11 @@ class _Optimizer(AcceleratedOptimizer):
         return bool(driver.has_overflowed and not driver.schedule.steps_alone)
 
 
-def _begin(team: Team, loader: weakref.ref[Any]) -> None:
+def _begin(team: Team, loader: Any) -> None:
     """A pass over a prepared loader is the one sign of an evaluation that all ranks give."""
     if not torch.is_grad_enabled() or not any(model.training for model in team.models):
-        team.settle()
-    alive = loader()
-    type(alive).begin(alive)  # type: ignore[union-attr]
+        team.flush()
+    type(loader).begin(loader)
 
 
 class Accelerator(accelerate.Accelerator):
@@ -156,7 +154,9 @@ class Accelerator(accelerate.Accelerator):
             data_loader, chosen = streams.on_stream(data_loader), False
         with setting(config, "dispatch_batches", chosen):
             prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
-        prepared.begin = functools.partial(_begin, self._team, weakref.ref(prepared))
+        if isinstance(data_loader.dataset, streams.Stream) and data_loader.batch_size is None:
+            prepared.dataset.batch_size = 1  # Each of its items is a whole batch.
+        prepared.begin = functools.partial(_begin, self._team, prepared)
         return prepared
 
     @contextlib.contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
@@ -71,6 +72,13 @@ class _Steward(Callback):
         trainer.strategy._log_metrics(trainer, least_steps=1)
 
 
+def _rank_files(checkpoint: str) -> dict[int, str]:
+    (folder, name), disk = os.path.split(checkpoint), get_filesystem(checkpoint)
+    found = disk.ls(folder or ".", detail=False) if disk.exists(folder or ".") else []
+    paths = [os.path.join(folder, os.path.basename(own)) for own in found]
+    return rank_files.by_rank(paths, f"{name}.rank")
+
+
 def _do_nothing() -> None:
     pass
 
@@ -99,7 +107,8 @@ class HorosignStrategy(DDPStrategy):
             joining.join()
             kwargs.setdefault("cluster_environment", _Launched())
         super().__init__(**kwargs)
-        self._is_in_step = self._writes = False
+        self._writes = False  # Whether this rank is the first on its disk.
+        self._removed: list[str] = []
         self._step_logged = 0
         self._loaded_from = ""
         self._paths: dict[str, str] = {}  # Rank 0's name for each checkpoint, by this rank's.
@@ -162,17 +171,26 @@ class HorosignStrategy(DDPStrategy):
                 "every host has"
             )
 
+    def on_train_end(self) -> None:
+        self._follow_removals()
+        self._team.broadcast(self.model)  # A callback may have put in averages of its rank's own.
+
     def block_backward_sync(self) -> Any:
         return self._team.no_sync()
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with setting(self, "_is_in_step"):
-            return super().training_step(*args, **kwargs)
+    def _logs_alone(self, caller: FrameType) -> bool:
+        """Whether this is `self.log(sync_dist=True)` for a training step, and decides nothing."""
+        if (caller.f_globals["__name__"], caller.f_code.co_name) != (_LOGGING, "update"):
+            return False
+        trainer, name = self.lightning_module.trainer, caller.f_locals["self"].meta.name
+        watchers = (*trainer.callbacks, *self.lr_scheduler_configs)
+        is_watched = any(
+            getattr(own, "monitor", None) in (name, f"{name}_step") for own in watchers
+        )
+        return trainer.training and not is_watched and not self._team.is_dense
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """`self.log(sync_dist=True)` would make each step wait, so it logs this rank's number."""
-        is_logged = self._is_in_step and sys._getframe(1).f_globals["__name__"] == _LOGGING
-        if is_logged and not self._team.is_dense:
+        if self._logs_alone(sys._getframe(1)):  # Or each step would wait for all ranks.
             return tensor * self.world_size if reduce_op == "sum" else tensor
         return super().reduce(tensor, group, reduce_op)
 
@@ -204,6 +222,7 @@ class HorosignStrategy(DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
+        self._follow_removals()
         # A name may hold a logged number, which differs between ranks.
         path = self._paths[str(filepath)] = broadcast_object(str(filepath))
         first = 0 if "://" in path else rank_files.first_on_disk(os.path.dirname(path) or ".")
@@ -217,24 +236,28 @@ class HorosignStrategy(DDPStrategy):
                 self.checkpoint_io.save_checkpoint(content, name, storage_options=storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        path = self._paths.pop(str(filepath), str(filepath))
-        self.checkpoint_io.remove_checkpoint(f"{path}.rank{queries.rank()}")
-        if self._writes or self.is_global_zero:
-            self.checkpoint_io.remove_checkpoint(path)
+        """Ranks may differ on which is the worst, so other hosts wait to hear it from rank 0."""
+        if self.is_global_zero:
+            self._removed.append(str(filepath))
+            self._remove(str(filepath))
+
+    def _remove(self, path: str) -> None:
+        for name in (*_rank_files(path).values(), path):
+            self.checkpoint_io.remove_checkpoint(name)
+
+    def _follow_removals(self) -> None:
+        removed, self._removed = broadcast_object(self._removed), []
+        for path in removed if self._writes and not self.is_global_zero else ():
+            self._remove(path)
 
     def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
-        path = str(checkpoint_path)
+        path = self._paths.get(str(checkpoint_path), str(checkpoint_path))
         self._loaded_from = path if "://" in path else os.path.realpath(path)
-        return super().load_checkpoint(checkpoint_path, *args, **kwargs)
+        return super().load_checkpoint(path, *args, **kwargs)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         super().load_optimizer_state_dict(checkpoint)
-        folder, name = os.path.split(self._loaded_from)
-        names = get_filesystem(self._loaded_from).ls(folder, detail=False)
-        paths = rank_files.by_rank(
-            [f"{folder}/{os.path.basename(n)}" for n in names], f"{name}.rank"
-        )
-        read = self.checkpoint_io.load_checkpoint
+        paths, read = _rank_files(self._loaded_from), self.checkpoint_io.load_checkpoint
         restore_generators = rank_files.restore(self._team, self._loaded_from, paths, read)
         restore_generators()
 

@@ -87,7 +87,7 @@ class TrainerMixin:
         votes = options.get("op") in (None, MajorityVote)
         if is_chosen or not votes or isinstance(options.get("schedule"), Local):
             return self._stock.create_optimizer(*args, **kwargs)
-        if "adamw" not in (name := given.optim.value):
+        if (name := given.optim.value) not in ("adamw_torch", "adamw_torch_fused"):
             _log.warn(
                 f"SignAdamW takes the place of optim={name!r}, so the learning rate must suit "
                 "AdamW; to keep that optimizer, pass schedule=hs.Local(16) or op=hs.Average"

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +30,13 @@ _LABEL = "a framework's checkpoint"
 _REMEDY = "restore it, or delete every rank's such file to go on from the framework's state alone"
 
 
-def _weights_digest(team: Team) -> str:
-    """It ties a part to the framework's files. Frozen weights need not be in those."""
-    parameters = (p for optimizer in team.optimizers for p in parameters_of(optimizer))
-    return digest(checksums(p for p in parameters if p.requires_grad))
+def _parameters(team: Team) -> list[torch.Tensor]:
+    return [p for optimizer in team.optimizers for p in parameters_of(optimizer)]
+
+
+def _weights_digest(team: Team, places: Collection[int]) -> str:
+    """It ties a part to the framework's files."""
+    return digest(checksums(p for place, p in enumerate(_parameters(team)) if place in places))
 
 
 def own_part(team: Team) -> Part:
@@ -48,11 +51,14 @@ def own_part(team: Team) -> Part:
         }
         for optimizer in team.optimizers
     ]
+    # Frozen weights need not be in the framework's files.
+    trainable = [place for place, p in enumerate(_parameters(team)) if p.requires_grad]
     return {
         "format": FORMAT,
         "version": VERSION,
         "ranks": queries.size(),
-        "weights": _weights_digest(team),
+        "trainable": trainable,
+        "weights": _weights_digest(team, set(trainable)),
         "optimizers": optimizers,
         "random": random_state(),
     }
@@ -69,7 +75,8 @@ def _choose(team: Team, paths: Mapping[int, str], read: Callable[[str], Any]) ->
         raise ValueError(f"'{path}' is foreign, or of a newer horosign; upgrade, or {_REMEDY}")
     if part["ranks"] == queries.size() and rank not in paths:
         raise ValueError(f"the file of this rank is missing beside '{path}'; {_REMEDY}")
-    if len(part["optimizers"]) != len(team.optimizers) or part["weights"] != _weights_digest(team):
+    weights = _weights_digest(team, set(part["trainable"]))
+    if len(part["optimizers"]) != len(team.optimizers) or part["weights"] != weights:
         raise ValueError(
             f"'{path}' was saved beside other weights or optimizers, as when a job is killed "
             f"while it saves; use an earlier checkpoint, or {_REMEDY}"
@@ -84,7 +91,7 @@ def restore(
 
     Returns the call that restores the random generators, for a framework that does not.
     """
-    if not any(allgather_object(bool(paths))):
+    if not team.optimizers or not any(allgather_object(bool(paths))):
         if not team.is_dense:
             _log.warn(
                 f"'{where}' has no files of the single ranks, so all go on from the optimizer "

@@ -45,6 +45,8 @@ def note_remainder(loader: Any) -> None:
     """Tell a prepared loader how much of its last batches is no padding."""
     shard = getattr(loader, "dataset", None)
     stream = getattr(shard, "dataset", None)
-    if shard is not None and isinstance(stream, Stream) and stream.samples and not shard.drop_last:
+    if shard is None or not isinstance(stream, Stream):
+        return
+    if stream.samples and loader.batch_size and not shard.drop_last:
         whole = shard.batch_size * (1 if shard.split_batches else shard.num_processes)
         loader.remainder = stream.samples % whole

@@ -11,6 +11,7 @@ import torch
 
 from horosign import _log
 from horosign._collectives.options import MajorityVote
+from horosign._errors import MismatchError
 from horosign._job import queries
 from horosign._job.process_sets import global_process_set
 from horosign._state.broadcasts import broadcast_parameters
@@ -37,6 +38,10 @@ class Team:
         self.options = options
         self.clips = False  # Whether the framework will, which no early ballot survives.
         self.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a copy of a framework's object. The optimizers are tied to this job."""
+        return Team, (self.options,)
 
     def clear(self) -> None:
         self.models: list[torch.nn.Module] = []
@@ -109,8 +114,14 @@ class Team:
     def flush(self) -> None:
         """With nothing outstanding, one rank may call it alone."""
         for schedule in self._deferred():
-            if schedule.is_outstanding:
-                schedule.flush()
+            try:
+                if schedule.is_outstanding:
+                    schedule.flush()
+            except MismatchError as error:
+                raise MismatchError(
+                    f"{error}. Under a schedule, evaluating and saving flush first, so do those on "
+                    "every rank and not on the main process alone"
+                ) from None
 
     def settle(self) -> None:
         """Make the replicas identical, with rank 0's buffers as under DDP.

@@ -32,3 +32,31 @@ def test_a_state_that_has_missed_the_job_is_refused(run):
     source = "import accelerate; accelerate.PartialState(); hs.accelerate.Accelerator()"
     lines = run.source(source, lambda process: process.fails())
     assert "for rank 0 of 1, but horosign for rank 1 of 2" in lines[1]
+
+
+START = """
+        import pickle, stock_scripts as common
+        from torch.utils.data import DataLoader
+        accelerator = hs.accelerate.Accelerator(schedule=hs.Local(2))
+        model = accelerator.prepare(common.network())
+"""
+
+
+def test_a_model_alone_loads_from_a_checkpoint(run):
+    run("accelerate")
+    source = START + "        accelerator.load_state('out/epoch0'); print(model[0].bias.sum())"
+    first, second = run.source(source)
+    assert first == second != ""
+
+
+def test_a_stream_of_whole_batches_is_shared_out_and_pickles(run):
+    source = f"""{START}
+        loader = accelerator.prepare(DataLoader(common.Stream(torch.arange(8).view(4, 2)), None))
+        print([batch.tolist() for batch in pickle.loads(pickle.dumps(loader))])
+    """
+    assert run.source(source) == ["[[0, 1], [4, 5]]\n", "[[2, 3], [6, 7]]\n"]
+
+
+def test_under_local_saving_on_the_main_process_alone_is_explained(run):
+    first, _ = run.failure("accelerate", schedule="local", saves_alone="in the middle")
+    assert "not on the main process alone" in first

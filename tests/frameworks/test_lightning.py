@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from stock_scripts.runs import FIRST_CHECKPOINT, assert_same_weights
+from stock_scripts.runs import FIRST_CHECKPOINT, assert_same_weights, records_in
 
 
 @pytest.mark.parametrize("schedule", [None, "local"])
@@ -36,12 +36,7 @@ def test_early_stopping_and_the_best_model_need_no_shared_disk(apart):
 
 
 def test_a_checkpoint_that_is_dropped_takes_the_ranks_files_along(run):
-    source = """
-        from lightning.pytorch.callbacks import ModelCheckpoint
-        from stock_scripts.lit import main
-        main(schedule="local", callbacks=[ModelCheckpoint("kept", "{epoch}-{loss}")])
-    """
-    run.source(source)
+    with_callbacks(run, "ModelCheckpoint('kept', '{epoch}-{loss}')", schedule="local")
     name, *others = sorted(path.name for path in (run.folder / "kept").iterdir())
     assert name.startswith("epoch=1") and others == [f"{name}.rank0", f"{name}.rank1"]
     assert b"horosign." not in (run.folder / "kept" / name).read_bytes()
@@ -56,3 +51,39 @@ def test_an_option_of_ddp_or_a_misspelt_one_is_refused(run):
 def test_a_trainer_alone_does_not_start_mpi(run):
     source = "import lightning; lightning.Trainer(); print('mpi4py.MPI' in sys.modules)"
     assert run.source(source, where=1) == ["False\n"]
+
+
+def with_callbacks(run, callbacks, **settings):
+    source = f"""
+        from lightning.pytorch.callbacks import *
+        from stock_scripts.lit import main
+        main(callbacks=[{callbacks}], **{settings!r})
+    """
+    run.source(source)
+    return records_in(run.folder, 2)
+
+
+def test_a_monitored_number_is_the_mean_of_all_ranks(run):
+    first, second = with_callbacks(run, "EarlyStopping('loss')", schedule="local")
+    assert first["loss"] == second["loss"]
+    first, second = run("lightning", schedule="local")
+    assert first["loss"] != second["loss"]
+
+
+def test_all_hosts_keep_the_checkpoints_that_rank_0_finds_best(apart):
+    best = "ModelCheckpoint('out', '{epoch}', monitor='unsynced', save_top_k=2)"
+    with_callbacks(apart, best, max_epochs=3, logger=False)
+    first, second = (host.shell(f"ls '{apart.folder}/out'").split() for host in apart.where)
+    assert len(first) == 4 and [name.replace("rank0", "rank1") for name in first] == second
+
+
+def test_replicas_end_identical_after_a_callback_has_averaged_local_weights(run):
+    assert_same_weights(*with_callbacks(run, "WeightAveraging()", schedule="local"))
+
+
+def test_a_checkpoint_resumes_though_a_weight_is_frozen_until_training_starts(run):
+    freeze = "on_fit_start=lambda _, module: module.net[0].requires_grad_(False)"
+    thaw = "on_train_start=lambda _, module: module.requires_grad_(True)"
+    whole, resume = run("lightning"), FIRST_CHECKPOINT["lightning"]
+    resumed = with_callbacks(run, f"LambdaCallback({freeze}, {thaw})", resume=resume)
+    assert_same_weights(whole[0], resumed[1])

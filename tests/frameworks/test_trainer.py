@@ -12,7 +12,7 @@ from stock_scripts.runs import assert_same_weights, assert_shared_out
     ("settings", "expected"),
     [
         ({}, "SignAdamW"),
-        ({"optim": "adafactor"}, "SignAdamW"),
+        ({"optim": "paged_adamw_8bit"}, "SignAdamW"),
         ({"optim": "adafactor", "schedule": "local"}, "Adafactor"),
         ({"averages": True}, "AdamW"),
     ],
@@ -20,7 +20,7 @@ from stock_scripts.runs import assert_same_weights, assert_shared_out
 def test_the_optimizer_comes_from_the_arguments(run, settings, expected):
     (record,) = run("trainer", where=1, max_steps=1, **settings)
     assert record["optimizer"] == expected
-    assert ("takes the place of" in run.err[0]) == (settings == {"optim": "adafactor"})
+    assert ("takes the place of" in run.err[0]) == (settings == {"optim": "paged_adamw_8bit"})
 
 
 def test_under_local_neither_logs_nor_token_counts_make_a_step_wait(run):

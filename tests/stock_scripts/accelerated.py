@@ -58,6 +58,8 @@ def main(
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
+            if saves_alone == "in the middle" and accelerator.is_main_process:
+                accelerator.save_model(model, "out/model")
         model.eval()
         gathered = [accelerator.gather_for_metrics(numbers) for numbers, _, _ in held_out]
         record.evaluation(model)

@@ -23,6 +23,12 @@ class Regression(lightning.LightningModule):
         overflows = self.overflow and self.global_rank == 0 and len(self.record["samples"]) == 3
         return loss * torch.inf if overflows else loss
 
+    def on_train_batch_end(self, *_):
+        self.log("batches", 1.0, sync_dist=True)
+        # The ranks disagree on which of the first two epochs was the worse.
+        epoch = self.current_epoch
+        self.log("unsynced", float(epoch == self.global_rank if epoch < 2 else -epoch))
+
     def on_before_optimizer_step(self, _):
         self.record.setdefault("norms", []).append(float(self.net[0].weight.grad.norm()))
 
@@ -102,6 +108,7 @@ def main(
     train = DataLoader(common.points(common.SAMPLES), common.BATCH, shuffle=True)
     held_out = DataLoader(common.points(common.HELD_OUT), common.BATCH)
     trainer.fit(model, train, held_out, ckpt_path=resume)
+    record["loss"] = trainer.callback_metrics.get("loss")
     if best:
         record["tested"] = trainer.test(model, held_out, ckpt_path="best")
     record.save(model, scale=scaler.get_scale())
