@@ -79,7 +79,8 @@ def tuned(
 ) -> list[Run]:
     """Each seed's run with the best tuning, the search's seed first."""
     best = quality_runs.searched(runs, task, contender)[0].tuning
-    return quality_runs.select(runs, task=task, contender=contender, ranks=ranks, tuning=best)
+    found = quality_runs.select(runs, task=task, contender=contender, ranks=ranks, tuning=best)
+    return sorted(found, key=lambda run: run.seed)
 
 
 def loss(seeds: list[Run]) -> float:
