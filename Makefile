@@ -45,10 +45,12 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.requirements-%: requirements-%.txt | $(VENV)/pyvenv.cfg
-	"$(BIN)/pip" install --quiet -r $<
+	"$(BIN)/pip" install --quiet $(PIP_FLAGS) -r $<
 	@touch $@
 
 # After the pinned torch, which the frameworks would otherwise choose, and one pip at a time.
+# Few of their files are ever imported, so those are compiled when they are.
+$(VENV)/.requirements-frameworks: private PIP_FLAGS := --no-compile
 $(VENV)/.requirements-frameworks: | $(VENV)/.requirements-dev $(VENV)/.requirements-test
 
 $(VENV)/.installed: $(PACKAGING)
