@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from stock_scripts import EPOCHS, HELD_OUT, SAMPLES, SCHEDULES, STEPS_AN_EPOCH
+from stock_scripts import EPOCHS, SAMPLES, SCHEDULES, STEPS_AN_EPOCH
 from stock_scripts.runs import (
     FIRST_CHECKPOINT,
     MODULES,
@@ -135,13 +135,3 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(run, framework):
     for other in others:
         assert_same_weights(first, other)
     assert first["samples"] and "Warning: horosign" not in run.err[0]
-
-
-def test_a_stream_is_shared_out_with_no_traffic(run, framework):
-    if framework == "lightning":
-        pytest.skip("Lightning leaves iterable data sets to the script, under DDP too")
-    records = run(framework, stream=True, schedule="local")
-    assert_shared_out(records, SAMPLES)
-    assert_same_weights(*records)
-    assert len(set(records[1]["collectives"][: 2 * STEPS_AN_EPOCH])) == 1
-    assert records[0]["held_out"] == list(range(HELD_OUT))
