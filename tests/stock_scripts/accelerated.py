@@ -5,6 +5,10 @@ from torch.utils.data import DataLoader
 import horosign.accelerate
 import stock_scripts as common
 
+# Were DDP the last to let go of its group, it would hold the GIL while it waits for gloo's thread,
+# which now and then needs it.
+_kept = []
+
 
 def main(
     stock=False,
@@ -72,6 +76,7 @@ def main(
         scheduled=scheduler.scheduler.last_epoch,
         metrics=None if stock else optimizer.metrics(),
     )
+    _kept.append(model)
     accelerator.end_training()
 
 
