@@ -168,6 +168,7 @@ class Scaling:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizer = optimizer
+        self.has_overflowed = False  # The last answer, which needs no further read of the device.
         self._is_scaled = vars(optimizer)["grad_scale"] is not None
         # A fused optimizer that we go on to call would unscale by these a second time.
         vars(optimizer).update(grad_scale=None, found_inf=None)
@@ -199,7 +200,8 @@ class Scaling:
 
     def overflowed(self) -> bool:
         found = self._scaler._found_inf_per_device(self._optimizer)
-        return any(flag.item() for flag in found.values())
+        self.has_overflowed = any(flag.item() for flag in found.values())
+        return self.has_overflowed
 
     def allows_step(self) -> bool:
         """Unscale, and decide by this rank's gradients alone."""
@@ -208,6 +210,6 @@ class Scaling:
 
     def settle(self, overflowed: bool) -> None:
         """Give the scaler the job's answer, which a rank without gradients needs too."""
-        device = self._scaler._scale.device
+        self.has_overflowed, device = overflowed, self._scaler._scale.device
         found = self._scaler._found_inf_per_device(self._optimizer)
         found[device] = torch.full((), float(overflowed), device=device)

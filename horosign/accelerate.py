@@ -8,7 +8,7 @@ import inspect
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -159,10 +159,8 @@ class Accelerator(accelerate.Accelerator):
         prepared.begin = functools.partial(_begin, self._team, prepared)
         return prepared
 
-    @contextlib.contextmanager
-    def no_sync(self, model: torch.nn.Module) -> Iterator[None]:
-        with self._team.no_sync():
-            yield
+    def no_sync(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+        return self._team.no_sync()
 
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
         raise ValueError("every rank must take the same number of steps; keep even_batches=True")
@@ -225,7 +223,7 @@ class Accelerator(accelerate.Accelerator):
         folder = self.project_dir if config.automatic_checkpoint_naming else output_dir
         if folder is None:
             raise ValueError("save_state() needs an output_dir, or automatic_checkpoint_naming")
-        is_first = rank_files.first_on_disk(folder) == self.process_index
+        is_first = rank_files.is_first_on_disk(folder)
         with setting(config, "save_on_each_node", config.save_on_each_node or is_first):
             saved = super().save_state(output_dir, *args, **kwargs)
         _await_all_ranks("save_state()")

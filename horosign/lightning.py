@@ -76,7 +76,7 @@ def _rank_files(checkpoint: str) -> dict[int, str]:
     (folder, name), disk = os.path.split(checkpoint), get_filesystem(checkpoint)
     found = disk.ls(folder or ".", detail=False) if disk.exists(folder or ".") else []
     paths = [os.path.join(folder, os.path.basename(own)) for own in found]
-    return rank_files.by_rank(paths, f"{name}.rank")
+    return rank_files.by_number(paths, f"{name}.rank")
 
 
 def _do_nothing() -> None:
@@ -225,8 +225,8 @@ class HorosignStrategy(DDPStrategy):
         self._follow_removals()
         # A name may hold a logged number, which differs between ranks.
         path = self._paths[str(filepath)] = broadcast_object(str(filepath))
-        first = 0 if "://" in path else rank_files.first_on_disk(os.path.dirname(path) or ".")
-        self._writes, files = first == queries.rank(), {}
+        folder, files = os.path.dirname(path) or ".", {}
+        self._writes = self.is_global_zero if "://" in path else rank_files.is_first_on_disk(folder)
         if "optimizer_states" in checkpoint:
             files[f"{path}.rank{queries.rank()}"] = rank_files.own_part(self._team)
         if self._writes:

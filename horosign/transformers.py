@@ -27,7 +27,7 @@ private.require("transformers")
 def _last_checkpoint(folder: str) -> str:
     """The last that every rank sees whole. A kill can leave hosts at different ones."""
     own = [str(state.parent) for state in Path(folder).glob("checkpoint-*/trainer_state.json")]
-    by_step = rank_files.by_rank(own, "checkpoint-")
+    by_step = rank_files.by_number(own, "checkpoint-")
     if not (common := set(by_step).intersection(*allgather_object(list(by_step)))):
         raise ValueError(f"No valid checkpoint found in output directory ({folder}) on every rank")
     return by_step[max(common)]
@@ -165,7 +165,7 @@ class TrainerMixin:
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._settle()
-        is_first = rank_files.first_on_disk(self.args.output_dir) == queries.rank()
+        is_first = rank_files.is_first_on_disk(self.args.output_dir)
         with (
             setting(self.args, "save_on_each_node", self.args.save_on_each_node or is_first),
             # Left to itself, a model writes on rank 0 alone even so.

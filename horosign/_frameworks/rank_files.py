@@ -110,7 +110,7 @@ def restore(
     return lambda: None if is_resized else set_random_state(part["random"])
 
 
-def by_rank(paths: list[str], stem: str, suffix: str = "") -> dict[int, str]:
+def by_number(paths: list[str], stem: str, suffix: str = "") -> dict[int, str]:
     pattern = re.compile(f"{re.escape(stem)}([0-9]+){re.escape(suffix)}")
     return {int(found[1]): path for path in paths if (found := pattern.fullmatch(Path(path).name))}
 
@@ -127,12 +127,12 @@ def load_from(folder: str | Path, team: Team) -> None:
         checkpoint_file.check_whole(Path(path))
         return torch.load(path, map_location="cpu", weights_only=True)
 
-    paths = by_rank(list(map(str, Path(folder).iterdir())), "horosign_rank_", ".pt")
+    paths = by_number(list(map(str, Path(folder).iterdir())), "horosign_rank_", ".pt")
     restore(team, folder, paths, read)
 
 
-def first_on_disk(folder: str | Path) -> int:
-    """The first rank that sees the same `folder` as this one. Every rank calls it."""
+def is_first_on_disk(folder: str | Path) -> bool:
+    """Whether no lower rank sees the same `folder` as this one. Every rank calls it."""
     stem = f".horosign-{broadcast_object(secrets.token_hex(8))}-"
     own, failure = Path(folder, f"{stem}{queries.rank()}"), f"cannot write to '{folder}'"
     with together(_LABEL, failure):
@@ -140,6 +140,6 @@ def first_on_disk(folder: str | Path) -> int:
         own.touch()
     try:
         with together(_LABEL, failure):
-            return min(by_rank(list(map(str, own.parent.iterdir())), stem))
+            return min(by_number(list(map(str, own.parent.iterdir())), stem)) == queries.rank()
     finally:
         own.unlink()

@@ -15,6 +15,7 @@ from horosign._errors import MismatchError
 from horosign._job import queries
 from horosign._job.process_sets import global_process_set
 from horosign._state.broadcasts import broadcast_parameters
+from horosign._state.optimizers import parameters_of
 from horosign._training.schedules.deferred import Deferred
 from horosign._training.wrapper import DistributedOptimizer, Wrapper
 from horosign.optim._base import SignOptimizerBase
@@ -58,7 +59,7 @@ class Team:
 
     def _names(self, optimizer: torch.optim.Optimizer) -> list[tuple[str, Any]] | None:
         """Those of the one model that has all its parameters, if there is one."""
-        wanted = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        wanted = set(map(id, parameters_of(optimizer)))
         owners = (model for model in self.models if wanted <= set(map(id, model.parameters())))
         return next((list(model.named_parameters()) for model in owners), None)
 

@@ -62,7 +62,7 @@ class Driver:
                 self._after_step()
                 raise
             self._after_step()
-            self.has_overflowed = scaling is not None and scaling.overflowed()
+            self.has_overflowed = scaling is not None and scaling.has_overflowed
             return loss
         finally:
             self._count_step()
