@@ -80,9 +80,10 @@ from horosign._job.queries import (
 )
 from horosign._job.stats import CommStats, comm_stats
 from horosign._job.timeline import start_timeline, stop_timeline
+from horosign._job.torch_group import host_mesh
 from horosign._kernels import cuda_built
 from horosign._state.broadcasts import broadcast_optimizer_state, broadcast_parameters
-from horosign._state.checkpoint import load_checkpoint, save_checkpoint
+from horosign._state.checkpoints.api import load_checkpoint, save_checkpoint
 from horosign._training.schedules.choices import Async, Delayed, Local
 from horosign._training.wrapper import DistributedOptimizer
 from horosign.runner import run
@@ -144,6 +145,7 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
+    "host_mesh",
     "init",
     "is_homogeneous",
     "is_initialized",

@@ -9,7 +9,7 @@ import torch
 
 # Pickles of release 0.1.0 name these modules. Each stands for the one that has its contents now.
 _MOVED = {
-    "_checkpoint": "_state.checkpoint",
+    "_checkpoint": "_state.checkpoints.api",
     "_compression": "_collectives.compression",
     "_distributed": "_training",
     "_distributed.optimizer": "_training.wrapper",

@@ -127,10 +127,30 @@ def is_sharded(parameter: torch.Tensor) -> bool:
     return any(getattr(parameter, mark, None) not in (None, False) for mark in marks)
 
 
+def is_dtensor(tensor: object) -> bool:
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor, in its own memory. Any other tensor is whole here."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def drop_gathered_weights() -> None:
+    """After a forward with no backward, FSDP2 keeps a copy that would hide a change of shards."""
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in list(_module_state_mapping):
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def inner_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
     """What a sparse, nested or wrapping tensor is made of, with its values last. Else nothing."""
     if hasattr(tensor, "__tensor_flatten__") and not tensor.is_nested:
-        return [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for part in parts if isinstance(part, torch.Tensor)]
     if tensor.is_nested:
         return list(tensor.unbind())
     if tensor.is_sparse:

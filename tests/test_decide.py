@@ -10,7 +10,10 @@ from horosign.optim._nonfinite import Action
 
 
 def decision(*by_rank, policy="skip", skipped=0, planned=0b111):
-    reports = [Report(StepReport(**own), [rank]) for rank, own in enumerate(by_rank)]
+    reports = []
+    for rank, own in enumerate(by_rank):
+        places = {k: f"'{own[k]}' on rank {rank}" for k in own.keys() & {"nonfinite", "zeroed"}}
+        reports.append(Report(StepReport(**own | places), [rank]))
     return decide(reports, policy, skipped, planned=planned)
 
 

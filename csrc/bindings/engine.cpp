@@ -50,6 +50,7 @@ std::unique_ptr<Engine> make_engine(const py::dict& given, const py::object& giv
   Settings settings;
   read(settings.rank, given["rank"]);
   read(settings.hosts, given["hosts"]);
+  if (given.contains("only")) read(settings.only, given["only"]);
   read(settings.fusion_bytes, given["fusion_bytes"]);
   read(settings.stall_warning_seconds, given["stall_warning_seconds"]);
   read(settings.stall_shutdown_seconds, given["stall_shutdown_seconds"]);

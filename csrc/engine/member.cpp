@@ -7,7 +7,6 @@
 namespace horosign {
 namespace {
 
-constexpr int kSequencerRank = 0;
 // How long an engine that stops waits for its last letters to leave, and for its GPU.
 constexpr double kLastLettersSeconds = 0.5, kStopSeconds = 5;
 
@@ -19,7 +18,7 @@ Member::Member(const Settings& settings, Transport& transport, const Kernels& ke
       mailbox_(transport, settings.rank, settings.size()),
       runner_(transport, kernels, settings, std::move(find_nccl)),
       watchdog_(settings) {
-  if (settings.rank == kSequencerRank) sequencer_.emplace(settings);
+  if (settings.rank == settings.sequencer()) sequencer_.emplace(settings);
 }
 
 Member::Pace Member::cycle(Orders orders, std::vector<OperationPtr>& ended) {
@@ -74,7 +73,7 @@ bool Member::work(Orders& orders) {
     for (const OperationPtr& operation : std::exchange(runner_.prepared, {})) {
       submit.requests.push_back(operation->request);
     }
-    send(kSequencerRank, std::move(submit));
+    send(settings_.sequencer(), std::move(submit));
   }
   take_leave(orders.leave);
 
@@ -82,7 +81,7 @@ bool Member::work(Orders& orders) {
   if (sequencer_ && moved) {
     for (auto& [rank, decide] : sequencer_->take_decisions()) send(rank, std::move(decide));
     if (stage_ == Stage::Left && sequencer_->all_left()) {
-      for (int rank = 0; rank < settings_.size(); ++rank) send(rank, Farewell{Stage::Closing});
+      for (const int rank : settings_.ranks()) send(rank, Farewell{Stage::Closing});
       enter(Stage::Closing);
     }
   }
@@ -95,7 +94,7 @@ bool Member::work(Orders& orders) {
       Trace own{std::exchange(spans_, {})};
       on(settings_.rank, own);
     }
-    if (!spans_.empty()) send(kSequencerRank, Trace{std::exchange(spans_, {})});
+    if (!spans_.empty()) send(settings_.sequencer(), Trace{std::exchange(spans_, {})});
   }
   if (watchdog_.tick(Clock::now())) keep_watch();
   flushed_ = mailbox_.flushed();
@@ -169,8 +168,8 @@ void Member::on(int from, Farewell& message) {
     sequencer_.value().leave(from);
   } else if (message.stage != Stage::Drained) {
     enter(std::max(stage_, message.stage));
-  } else if (drained_.insert(from); static_cast<int>(drained_.size()) == settings_.size()) {
-    for (int rank = 0; rank < settings_.size(); ++rank) send(rank, Farewell{Stage::Closed});
+  } else if (drained_.insert(from); drained_.size() == settings_.population()) {
+    for (const int rank : settings_.ranks()) send(rank, Farewell{Stage::Closed});
   }
 }
 
@@ -205,7 +204,7 @@ void Member::take_leave(bool ordered) {
   } else {
     return;
   }
-  send(kSequencerRank, Farewell{stage_});
+  send(settings_.sequencer(), Farewell{stage_});
 }
 
 void Member::keep_watch() {
@@ -218,7 +217,7 @@ void Member::keep_watch() {
              watchdog_.is_old(operation.submitted_at);
     });
     if (leaving || unmatched || blocked_seconds_ > watchdog_.tick_seconds())
-      awaited.insert(kSequencerRank);
+      awaited.insert(settings_.sequencer());
     runner_.list_peers(watchdog_.old_before(), awaited);
     if (sequencer_) {
       const std::vector<Wait> waits = sequencer_->waits();
@@ -226,7 +225,7 @@ void Member::keep_watch() {
       for (const Wait& wait : waits) {
         if (watchdog_.is_old(wait.since)) awaited.insert(wait.missing.begin(), wait.missing.end());
       }
-      for (int rank = 0; leaving && rank < settings_.size(); ++rank) awaited.insert(rank);
+      for (const int rank : leaving ? settings_.ranks() : std::vector<int>()) awaited.insert(rank);
     }
   } else if (++ticks_in_stage_ * watchdog_.tick_seconds() > settings_.timeout_seconds) {
     // In ticks, like the watchdog's silences, so that a suspended job blames nobody.
@@ -238,9 +237,9 @@ void Member::keep_watch() {
 void Member::fail(Failure failure, const std::string& error) {
   const bool told_by_another = fault_.has_value();
   fault_ = Abort{failure, error};
-  for (int rank = 0; !told_by_another && rank < settings_.size(); ++rank) {
+  for (const int rank : settings_.ranks()) {
     try {
-      if (rank != settings_.rank) send(rank, *fault_);
+      if (!told_by_another && rank != settings_.rank) send(rank, *fault_);
     } catch (const std::exception&) {
       // That rank is out of reach, and finds out by its own timeout if it lives.
     }

@@ -44,7 +44,7 @@ RowsOutcome alltoall_rows(const Requests& requests, size_t position) {
 }  // namespace
 
 void Sequencer::submit(int rank, Request request) {
-  serves_others_ = serves_others_ || !request.members.has(0);
+  serves_others_ = serves_others_ || !request.members.has(settings_.rank);
   if (request.is_of_rounds()) {
     const auto place = rounds_.try_emplace(match_key(request), request.members).first;
     place->second.submit(rank, std::move(request), decisions_);
@@ -72,7 +72,7 @@ void Sequencer::submit(int rank, Request request) {
     entries_.erase(place);
   }
   settle_all();
-  if (static_cast<int>(joined_.size()) == settings_.size()) joined_.clear();
+  if (joined_.size() == settings_.population()) joined_.clear();
 }
 
 void Sequencer::leave(int rank) {

@@ -19,7 +19,7 @@ class Sequencer {
 
   std::map<int, Decide> take_decisions() { return decisions_.take(); }
   std::vector<Wait> waits() const;
-  bool all_left() const { return static_cast<int>(left_.size()) == settings_.size(); }
+  bool all_left() const { return left_.size() == settings_.population(); }
   // Whether ranks have used it for operations in which rank 0 has no part, and so may again.
   bool serves_others() const { return serves_others_; }
 

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
@@ -38,6 +39,7 @@ struct Settings {
   int rank = 0;
   std::vector<std::string> hosts{"localhost"};  // By rank.
   std::vector<std::string> addresses;           // By rank, where the transport knows them.
+  std::vector<int> only;  // The ranks that have this engine, in order, if they are not all.
   bool encrypts = false;  // Whether the transport does, so that nothing may go round it.
   size_t fusion_bytes = 16 << 20;
   double stall_warning_seconds = 60;  // 0 is never.
@@ -47,6 +49,13 @@ struct Settings {
   bool log_warnings = true, log_time = true;
 
   int size() const { return static_cast<int>(hosts.size()); }
+  int sequencer() const { return only.empty() ? 0 : only.front(); }
+  size_t population() const { return only.empty() ? hosts.size() : only.size(); }
+  std::vector<int> ranks() const {
+    std::vector<int> all(hosts.size());
+    std::iota(all.begin(), all.end(), 0);
+    return only.empty() ? all : only;
+  }
 };
 
 }  // namespace horosign

@@ -62,12 +62,12 @@ def join(device: int = -1) -> int:
     `device` has no effect, as a joined rank sends nothing.
     """
     session = _session.current()
-    last: int = session.submit(
-        Kind.JOIN,
-        session.everyone,
-        Own("join()"),
-        finish=lambda operation: operation.last_rank(),
-        wake=False,
-    ).wait()
-    session.end_join()
+    sessions = [session] if session.inner is None else [session.inner, session]
+    joins = [
+        own.submit(Kind.JOIN, own.everyone, Own("join()"), finish=lambda op: op.last_rank())
+        for own in sessions
+    ]
+    for own, pending in zip(sessions, joins, strict=True):
+        last: int = pending.wait()
+        own.end_join()
     return last

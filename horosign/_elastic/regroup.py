@@ -9,7 +9,7 @@ import re
 from horosign import _log
 from horosign._errors import HorosignError, RankLostError
 from horosign._job import lifecycle, process_sets
-from horosign._job.exits import ending_job_after
+from horosign._job.exits import end_job, ending_job_after
 from horosign._job.session import Kind, Own, Session, current
 from horosignrun.variables import HOPELESS
 
@@ -22,6 +22,8 @@ def regroup() -> int:
     """
     old = current()
     settings = old.settings
+    if old.inner is not None:
+        old.inner.leave()
     if old.fault() is None:
         _close_together(old)
     fault = old.fault()
@@ -51,6 +53,12 @@ def _close_together(session: Session) -> None:
         roll_call.wait()
 
 
+def _bereft(old: Session, lost: list[int]) -> list[int]:
+    """The living ranks that have voted together with one of the `lost`."""
+    hosts = {old.hosts[rank] for rank in lost} if old.has_host_voters else set()
+    return [rank for rank, host in enumerate(old.hosts) if host in hosts and rank not in lost]
+
+
 def _reopen(old: Session, fault: HorosignError | None) -> list[int]:
     least = old.settings.min_np
     settings = dataclasses.replace(old.settings, timeline=_next_path(old.settings.timeline))
@@ -61,11 +69,22 @@ def _reopen(old: Session, fault: HorosignError | None) -> list[int]:
         group, kept = group.regroup(drops_dead=bool(least), is_broken=is_broken)
         living = [living[rank] for rank in kept]
         lost = sorted(set(old.everyone.ranks) - set(living))
-        if lost and group.size < least:
+        bereft = _bereft(old, lost)
+        if lost and (left := group.size - len(bereft)) < least:
             raise RankLostError(
-                f"{old.obituary(lost)}; {HOPELESS}, as {group.size} rank(s) are left and --min-np "
+                f"{old.obituary(lost)}; {HOPELESS}, as {left} rank(s) are left and --min-np "
                 f"is {least}"
             ) from None
+        if old.rank in bereft:
+            end_job(
+                RankLostError(
+                    f'{old.obituary(lost)}; under voters="hosts" a part of its host\'s state is '
+                    "gone with it, so the other hosts go on without this one"
+                )
+            )
+        if bereft:  # The next round waits until they have gone.
+            is_broken = False
+            continue
         lifecycle.close_last_session()
         process_sets.unregister_all()
         try:

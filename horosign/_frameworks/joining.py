@@ -1,20 +1,11 @@
 """Making a framework, which knows only torch.distributed, see the job that horosign sees."""
 
 import os
-import socket
 
 import torch
 
-from horosign._collectives.objects import broadcast_object
 from horosign._errors import HorosignError
-from horosign._job import lifecycle, queries
-
-
-def _address_for_torch() -> dict[str, str]:
-    is_one_host = queries.local_size() == queries.size()
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        host = "127.0.0.1" if is_one_host else socket.gethostname()
-        return {"MASTER_ADDR": host, "MASTER_PORT": str(spare.getsockname()[1])}
+from horosign._job import lifecycle, queries, torch_group
 
 
 def join() -> None:
@@ -22,15 +13,7 @@ def join() -> None:
     lifecycle.init()
     if queries.size() == 1:
         return
-    variables = {
-        "RANK": str(queries.rank()),
-        "WORLD_SIZE": str(queries.size()),
-        "LOCAL_RANK": str(queries.local_rank()),
-        "LOCAL_WORLD_SIZE": str(queries.local_size()),
-        **broadcast_object(_address_for_torch() if queries.rank() == 0 else None),
-    }
-    for name, value in variables.items():
-        os.environ.setdefault(name, value)
+    torch_group.export_variables()
     if not torch.cuda.is_available():  # Or Accelerate would take each rank for a job of its own.
         os.environ["ACCELERATE_USE_CPU"] = "true"
 

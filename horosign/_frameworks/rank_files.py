@@ -5,6 +5,7 @@ Each rank keeps its part on its own disk. docs/frameworks.md has the layout.
 
 from __future__ import annotations
 
+import functools
 import re
 import secrets
 from collections.abc import Callable, Collection, Mapping
@@ -18,10 +19,12 @@ from horosign._collectives.checksums import checksums
 from horosign._collectives.objects import allgather_object, broadcast_object
 from horosign._frameworks.team import Team
 from horosign._job import queries
+from horosign._job.hosts import Hosts
+from horosign._job.process_sets import global_process_set
 from horosign._job.reports import digest
-from horosign._state import checkpoint_file
+from horosign._state.checkpoints import file
 from horosign._state.generators import random_state, set_random_state
-from horosign._state.optimizers import load_unconverted, on_cpu, parameters_of
+from horosign._state.optimizers import join_spans, load_unconverted, on_cpu, parameters_of
 from horosign._state.together import together
 
 FORMAT, VERSION = "horosign rank", 1
@@ -42,7 +45,7 @@ def _weights_digest(team: Team, places: Collection[int]) -> str:
 def own_part(team: Team) -> Part:
     """Every rank calls it, once the team has settled."""
     # The framework has rank 0's state, and with whole gradients all ranks have the same.
-    is_known = queries.rank() == 0 or team.is_dense
+    is_known = (queries.rank() == 0 and not team.is_by_host) or team.is_dense
     optimizers = [
         {
             "state": None if is_known else optimizer.state_dict(),
@@ -57,6 +60,8 @@ def own_part(team: Team) -> Part:
         "format": FORMAT,
         "version": VERSION,
         "ranks": queries.size(),
+        "hosts": Hosts.of(global_process_set).ranks,
+        "by_host": team.is_by_host,
         "trainable": trainable,
         "weights": _weights_digest(team, set(trainable)),
         "optimizers": optimizers,
@@ -64,23 +69,49 @@ def own_part(team: Team) -> Part:
     }
 
 
-def _choose(team: Team, paths: Mapping[int, str], read: Callable[[str], Any]) -> Part:
-    """This rank's part, or any that it can see if another number of ranks has saved them."""
-    rank = queries.rank()
-    if not paths:
-        raise ValueError(f"other ranks have a file of their own there, but it has none; {_REMEDY}")
-    path = paths.get(rank) or paths[sorted(paths)[rank % len(paths)]]
+def _read(team: Team, path: str, read: Callable[[str], Any]) -> Part:
     part = read(path)
     if not isinstance(part, dict) or (part.get("format"), part.get("version")) != (FORMAT, VERSION):
         raise ValueError(f"'{path}' is foreign, or of a newer horosign; upgrade, or {_REMEDY}")
-    if part["ranks"] == queries.size() and rank not in paths:
-        raise ValueError(f"the file of this rank is missing beside '{path}'; {_REMEDY}")
     weights = _weights_digest(team, set(part["trainable"]))
     if len(part["optimizers"]) != len(team.optimizers) or part["weights"] != weights:
         raise ValueError(
             f"'{path}' was saved beside other weights or optimizers, as when a job is killed "
             f"while it saves; use an earlier checkpoint, or {_REMEDY}"
         )
+    return part
+
+
+def _choose(team: Team, paths: Mapping[int, str], read: Callable[[str], Any]) -> Part:
+    """This rank's part, or any that it can see if other ranks or hosts have saved them."""
+    if not paths:
+        raise ValueError(f"other ranks have a file of their own there, but it has none; {_REMEDY}")
+    hosts, rank = Hosts.of(global_process_set), queries.rank()
+
+    @functools.cache
+    def part_of(saver: int) -> Part:
+        if saver not in paths:
+            whose = "this rank" if saver == rank else f"rank {saver}"
+            raise ValueError(f"the file of {whose} is missing beside '{paths[chosen]}'; {_REMEDY}")
+        return _read(team, paths[saver], read)
+
+    # Where hosts vote, the ranks of one must all take the state of one host.
+    chosen = hosts.mates[0] if team.is_by_host else rank
+    chosen = chosen if chosen in paths else sorted(paths)[chosen % len(paths)]
+    saved_hosts = part_of(chosen).get("hosts", [[chosen]])
+    mates = next(ranks for ranks in saved_hosts if chosen in ranks)
+    if not team.is_by_host:
+        part = part_of(rank if part_of(chosen)["ranks"] == queries.size() else chosen)
+    elif part_of(chosen).get("by_host"):
+        part = part_of(mates[hosts.place % len(mates)])
+    else:
+        part = part_of(chosen)
+    for number, (optimizer, saved) in enumerate(
+        zip(team.optimizers, part["optimizers"], strict=True)
+    ):
+        if saved["state"] is not None:
+            states = (part_of(saver)["optimizers"][number]["state"] for saver in mates)
+            join_spans(optimizer, saved["state"], states, len(mates))
     return part
 
 
@@ -100,7 +131,11 @@ def restore(
         return lambda: None
     with together(_LABEL, f"cannot resume from '{where}'"):
         part = _choose(team, paths, read)
-    is_resized = any(allgather_object(part["ranks"] != queries.size()))
+    hosts = Hosts.of(global_process_set).ranks
+    is_same = (part["ranks"], part.get("by_host", False)) == (queries.size(), team.is_by_host)
+    is_resized = not all(
+        allgather_object(is_same and (not team.is_by_host or part["hosts"] == hosts))
+    )
     for optimizer, saved in zip(team.optimizers, part["optimizers"], strict=True):
         if saved["state"] is not None:
             load_unconverted(optimizer, saved["state"], saved["on_cpu"])
@@ -119,12 +154,12 @@ def save_in(folder: str | Path, team: Team) -> None:
     part, path = own_part(team), Path(folder, f"horosign_rank_{queries.rank()}.pt")
     with together(_LABEL, f"cannot write '{path}'"):
         path.parent.mkdir(parents=True, exist_ok=True)
-        checkpoint_file.write_whole(path, part)
+        file.write_whole(path, part)
 
 
 def load_from(folder: str | Path, team: Team) -> None:
     def read(path: str) -> Any:
-        checkpoint_file.check_whole(Path(path))
+        file.check_whole(Path(path))
         return torch.load(path, map_location="cpu", weights_only=True)
 
     paths = by_number(list(map(str, Path(folder).iterdir())), "horosign_rank_", ".pt")

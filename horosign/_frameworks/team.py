@@ -68,7 +68,9 @@ class Team:
             signs = isinstance(optimizer, SignOptimizerBase)
             op, name = self.options.get("op"), type(optimizer).__name__
             votes = signs if op is None else op == MajorityVote
-            options = {"overlap": not (votes and self.clips), **self.options}
+            # Clipping spoils an early ballot, but not the mean that a host takes before its own.
+            is_shared = self.options.get("voters") == "hosts" and queries.local_size() > 1
+            options = {"overlap": is_shared or not (votes and self.clips), **self.options}
             optimizer = DistributedOptimizer(optimizer, self._names(optimizer), **options)
             has_options = any(value is not None for value in self.options.values())
             optimizer._driver.replica.is_alone = queries.size() == 1 and not has_options
@@ -101,6 +103,10 @@ class Team:
     def is_dense(self) -> bool:
         """Whether each step sends whole gradients, beside which a gathered number costs nothing."""
         return not self.has_schedule and all(own.op != MajorityVote for own in self.optimizers)
+
+    @property
+    def is_by_host(self) -> bool:
+        return any(own._driver.replica.voters.is_by_host for own in self.optimizers)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

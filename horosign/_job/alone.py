@@ -42,6 +42,8 @@ class Alone:
     def transport(self) -> None:
         return None
 
+    inner_transport = transport
+
     def dead_ranks(self) -> list[int]:
         return []
 

@@ -54,6 +54,9 @@ class Group(Protocol):
     def transport(self) -> dict[str, Any] | _core.Channel | None:
         """What the engine builds its transport from. All ranks call it, and return together."""
 
+    def inner_transport(self) -> dict[str, Any] | _core.Channel | None:
+        """The same for a second engine, with the same numbers for ranks. It waits for nobody."""
+
     def dead_ranks(self) -> list[int]:
         """Who has died, once a transfer has failed. Empty where that cannot be told."""
 

@@ -116,7 +116,7 @@ def shutdown() -> None:
             _unreported = ending if ending.settings.comm_info and ending.rank == 0 else None
         session.active = _log.running = None
         if _last is not None:
-            _last.engine.leave()
+            _last.leave()
             unregister_all()
         if _unreported is not None:
             report, _unreported = stats.of(_unreported).report(), None
@@ -138,9 +138,14 @@ def close_last_session() -> HorosignError | None:
     closed, _last = _last, None
     if fault := closed.fault():
         _keep_for_ever(closed)
-    else:
-        closed.group.close()
-    return fault
+        return fault
+    if (inner := closed.inner) is not None:
+        inner.engine.close()
+        inner.collect()
+        if inner.engine.fault():  # All have left, so no more than a rank that was quick to go.
+            _keep_for_ever(inner)
+    closed.group.close()
+    return None
 
 
 def _leave() -> None:

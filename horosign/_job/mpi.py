@@ -162,6 +162,7 @@ class MpiGroup:
 
     def __init__(self, comm: Intracomm) -> None:
         self._comm = comm  # Our own, so its messages never meet the script's.
+        self._inner: Intracomm | None = None
         self.rank, self.size = comm.rank, comm.size
 
     def hosts(self) -> list[str]:
@@ -175,33 +176,50 @@ class MpiGroup:
         return sorted(comm.group.Translate_ranks(None, self._comm.group)) if comm else []
 
     def transport(self) -> dict[str, Any]:
-        """The fields of csrc/transport/mpi.h."""
-        from mpi4py import MPI
-
         with _deaths_raised():
+            self._inner = self._comm.Dup()  # Now, while no engine calls MPI and all are here.
             self._comm.Barrier()
-        self._comm.Set_errhandler(MPI.ERRORS_RETURN)
-        return {
-            "library": MPI.__file__,
-            "handle_bytes": MPI._sizeof(MPI.Comm),
-            "status_bytes": MPI._sizeof(MPI.Status),
-            "communicator": self._comm.handle,
-            "byte_type": MPI.BYTE.handle,
-            "any_source": MPI.ANY_SOURCE,
-            "max_tag": MPI.COMM_WORLD.Get_attr(MPI.TAG_UB),
-        }
+        return _handles(self._comm)
+
+    def inner_transport(self) -> dict[str, Any]:
+        assert self._inner is not None
+        if not serves_all_threads():
+            raise HorosignError(
+                'voters="hosts" calls MPI from two threads, which this MPI was not started for; '
+                "leave mpi4py.rc.thread_level at 'multiple', or start the job with torchrun"
+            )
+        return _handles(self._inner)
 
     def dead_ranks(self) -> list[int]:
         return _dead_ranks(self._comm, _NEWS_SECONDS)
 
     def regroup(self, *, drops_dead: bool, is_broken: bool) -> tuple[MpiGroup, list[int]]:
-        if drops_dead and is_broken:
-            self._comm.Revoke()
+        for broken in (self._comm, self._inner) if drops_dead and is_broken else ():
+            if broken is not None:
+                broken.Revoke()
         comm = _copy(self._comm, drops_dead=drops_dead)
         return MpiGroup(comm), self.ranks_of(comm)
 
     def close(self) -> None:
         self._comm.Free()
+        if self._inner is not None:
+            self._inner.Free()
+
+
+def _handles(comm: Intracomm) -> dict[str, Any]:
+    """The fields of csrc/transport/mpi.h."""
+    from mpi4py import MPI
+
+    comm.Set_errhandler(MPI.ERRORS_RETURN)
+    return {
+        "library": MPI.__file__,
+        "handle_bytes": MPI._sizeof(MPI.Comm),
+        "status_bytes": MPI._sizeof(MPI.Status),
+        "communicator": comm.handle,
+        "byte_type": MPI.BYTE.handle,
+        "any_source": MPI.ANY_SOURCE,
+        "max_tag": MPI.COMM_WORLD.Get_attr(MPI.TAG_UB),
+    }
 
 
 @contextlib.contextmanager

@@ -55,6 +55,10 @@ class ProcessSet:
     def __repr__(self) -> str:
         return f"ProcessSet(process_set_id={self.process_set_id}, ranks={self.ranks})"
 
+    def _session_in(self, session: Session) -> Session:
+        """That which runs its operations."""
+        return session
+
     def _register(self, number: int, ranks: Sequence[int], rank: int) -> None:
         self.process_set_id, self.ranks = number, list(ranks)
         self._members = Members.of(ranks, rank) if rank in ranks else None
@@ -72,6 +76,7 @@ def resolve(process_set: ProcessSet) -> tuple[Session, Members]:
         raise ValueError(
             f"{process_set!r} is not registered; pass it to init() or to add_process_set()"
         )
+    session = process_set._session_in(session)
     if process_set._members is None:
         raise ValueError(
             f"rank {session.rank} is not in {process_set!r}; only its members may call with it"

@@ -55,11 +55,12 @@ class Members(NamedTuple):
     ranks: tuple[int, ...]
     position: int
     bitmap: bytes
+    scope: str = ""  # It follows their operations' names, where another set may have these ranks.
 
     @classmethod
-    def of(cls, ranks: Sequence[int], rank: int) -> Members:
+    def of(cls, ranks: Sequence[int], rank: int, scope: str = "") -> Members:
         bitmap = sum(1 << member for member in ranks).to_bytes(max(ranks) // 8 + 1, "little")
-        return cls(tuple(ranks), ranks.index(rank), bitmap)
+        return cls(tuple(ranks), ranks.index(rank), bitmap, scope)
 
     @property
     def size(self) -> int:
@@ -155,17 +156,23 @@ class Session:
     twice, and is struck off last: the next call finishes what an interrupted one has left.
     """
 
-    def __init__(self, group: Group, hosts: list[str], settings: Settings) -> None:
+    def __init__(
+        self, group: Group, hosts: list[str], settings: Settings, only: Sequence[int] = ()
+    ) -> None:
+        """An inner session is of `only` some ranks, which keep their numbers."""
         self.group = group
         self.hosts = hosts
         self.settings = settings
         self.rank = group.rank
-        self.everyone = Members.of(range(len(hosts)), self.rank)
+        self.everyone = Members.of(only or range(len(hosts)), self.rank)
         self.engine = _core.Engine(
-            {"rank": self.rank, "hosts": hosts, **dataclasses.asdict(settings)},
-            group.transport(),  # So the engines' clocks start together, as a timeline needs.
+            {"rank": self.rank, "hosts": hosts, "only": only, **dataclasses.asdict(settings)},
+            # Here, so that the engines' clocks start together, as a timeline needs.
+            group.inner_transport() if only else group.transport(),
             _kernels.kernels(CPU),
         )
+        self.inner: Session | None = None  # Of this host's ranks, once they have needed it.
+        self.has_host_voters = False  # Whether a host's ranks stand and fall together.
         # Replaced by a finished join(), after which ranks no longer share one history.
         self.epoch = object()
         self.tracing = False
@@ -214,7 +221,7 @@ class Session:
         if name is None:
             label, counted, count = "", True, 0
         elif isinstance(name, Own):
-            label, counted, count = name.label, name.counted, 0
+            label, counted, count = name.label + members.scope, name.counted, 0
         else:
             label, counted, count = _checked(name), False, -1
         key = (kind, members.bitmap, label, count)
@@ -328,6 +335,12 @@ class Session:
 
     def obituary(self, ranks: Sequence[int]) -> str:
         return "; ".join(f"rank {r} on {self.hosts[r]} is lost: its process died" for r in ranks)
+
+    def leave(self) -> None:
+        """Submit no more. That releases the ranks which wait for this one, in either engine."""
+        if self.inner is not None:
+            self.inner.leave()
+        self.engine.leave()
 
     def end_join(self) -> None:
         with self._lock:

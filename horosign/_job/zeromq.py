@@ -112,6 +112,9 @@ class ZmqGroup:
         self.exchange(None)
         return self._mesh.channel(self._number, self._members)
 
+    def inner_transport(self) -> _core.Channel:
+        return self._mesh.channel(self._number ^ 1, self._members)
+
     def dead_ranks(self) -> list[int]:
         dead = set(self._mesh.dead())
         return [rank for rank, member in enumerate(self._members) if member in dead]

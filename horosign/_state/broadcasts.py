@@ -6,18 +6,23 @@ from typing import Any
 
 import torch
 
+from horosign import _torch
 from horosign._collectives.checksums import checksums
 from horosign._errors import MismatchError
-from horosign._job.process_sets import global_process_set, resolve
+from horosign._job.hosts import Circle, Hosts, circle
+from horosign._job.process_sets import ProcessSet, global_process_set, resolve
 from horosign._job.reports import difference, digest, share
 from horosign._job.session import Members
 from horosign._state.entries import Entries, Parameters
 from horosign._state.optimizers import OnCpu, load_unconverted, on_cpu, parameters_of, states_in
 from horosign._state.sending import Parcel, send_tensors
 from horosign._state.together import blaming, together
+from horosign._state.trees import map_leaves
 from horosign._state.undo import all_or_nothing, undo_for
 from horosign._training.schedules.deferred import flush_all
 from horosign.optim._base import SignOptimizerBase
+from horosign.optim._parameters import HELD
+from horosign.optim._shards import sharded_like
 
 
 def _describe_root(root_rank: int, members: Members) -> dict[str, object]:
@@ -26,9 +31,15 @@ def _describe_root(root_rank: int, members: Members) -> dict[str, object]:
     return {"root_rank": int(root_rank)}
 
 
-def _differing(tensors: list[torch.Tensor], label: str) -> list[torch.Tensor]:
+def _counterparts(root_rank: int) -> tuple[int, ProcessSet]:
+    """For shards: the rank that has the root's of this one, and all that hold it."""
+    root = Hosts.of(global_process_set).counterpart(root_rank)
+    return root, circle(global_process_set, Circle.COUNTERPARTS)
+
+
+def _differing(tensors: list[torch.Tensor], label: str, among: ProcessSet) -> list[torch.Tensor]:
     """Those that are not the same on all ranks already, as pretrained weights would be."""
-    session, members = resolve(global_process_set)
+    session, members = resolve(among)
     sums = checksums(tensors) if members.size > 1 else []
     if len(share(session, members, label, digest(sums))) == 1:
         return []
@@ -45,7 +56,8 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     (name, tensor) pairs. What a `state_dict()` holds only as a copy, such as extra state, is loaded
     into the module that it came from. If the ranks' names, shapes or dtypes differ, all raise
     `MismatchError`, and if an entry cannot take the root's value, `ValueError`. Nothing changes
-    then. Only tensors whose checksums differ between ranks are sent.
+    then. Only tensors whose checksums differ between ranks are sent. Of a model that is sharded
+    over `hs.host_mesh`, each rank gets the shard of its counterpart on the root's host.
     """
     session, members = resolve(global_process_set)
     label, failure = "broadcast_parameters", "broadcast_parameters is refused"
@@ -56,11 +68,21 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     if text := difference(session, members, label, description):
         raise MismatchError(f"in {label}, {text}; build the same model on every rank")
     flush_all()
+    _send_whole(entries, root_rank, label, failure)
+    if entries.shards:
+        root, among = _counterparts(root_rank)
+        shards = list(map(_torch.local, entries.shards.values()))
+        send_tensors(_differing(shards, label, among), root, label, among)
+        _torch.drop_gathered_weights()
+
+
+def _send_whole(entries: Entries, root_rank: int, label: str, failure: str) -> None:
+    session, members = resolve(global_process_set)
     with together(label, failure):
         indirect = entries.indirect()
     reports = share(session, members, label, indirect)
     indirect = sorted({key for said in reports for key in said.content})
-    direct = _differing(entries.direct(but=indirect), label)
+    direct = _differing(entries.direct(but=indirect), label, global_process_set)
     differing: list[str] = []
     if indirect:
         with together(label, failure):
@@ -87,12 +109,36 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     entries.refresh_copies()
 
 
-def _load(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any], known: OnCpu) -> None:
+def _unsharded(optimizer: torch.optim.Optimizer) -> tuple[dict[str, Any], list[list[str]]]:
+    """Its state with plain tensors, and for each parameter those of them that are shards."""
+    state_dict, keys = optimizer.state_dict(), []
+    for _, state in states_in(state_dict, optimizer):
+        keys.append([key for key, value in state.items() if _torch.is_dtensor(value)])
+    if any(keys):
+        state_dict = map_leaves(state_dict, lambda _, leaf: _torch.local(leaf))
+    return state_dict, keys
+
+
+def _load(
+    optimizer: torch.optim.Optimizer,
+    state_dict: dict[str, Any],
+    sharded: list[list[str]],
+    known: OnCpu,
+) -> None:
     if isinstance(optimizer, SignOptimizerBase):
         for parameter, roots in states_in(state_dict, optimizer):
             own = optimizer.state.get(parameter, {})
-            if own.get("step") == roots.get("step"):
-                roots.update({key: value for key, value in own.items() if key != "master"})
+            if HELD in roots and "step" not in own:
+                raise ValueError(
+                    'under voters="hosts" the root has only its share of that, and this rank has '
+                    "none; use hs.load_checkpoint, or broadcast before the first step"
+                )
+            if HELD in roots or own.get("step") == roots.get("step"):
+                for key in (HELD, *optimizer.state_names) if HELD in {**own, **roots} else ():
+                    roots.pop(key, None)
+                roots.update({k: v for k, v in own.items() if k not in ("master", "step")})
+    for (parameter, roots), keys in zip(states_in(state_dict, optimizer), sharded, strict=False):
+        roots.update({key: sharded_like(parameter, roots[key]) for key in keys})
     load_unconverted(optimizer, state_dict, known)
 
 
@@ -128,13 +174,18 @@ def broadcast_optimizer_state(
         )
     flush_all()
     label, failure = "broadcast_optimizer_state", "broadcast_optimizer_state is refused"
+    among = global_process_set
+    if shards := [p for p in parameters_of(optimizer) if _torch.is_dtensor(p)]:
+        with together(label, failure):
+            Hosts.of(among).require_own_mesh("a parameter", shards[0])
+        root_rank, among = _counterparts(root_rank)
     parcel, is_root, key = Parcel(), session.rank == root_rank, "the optimizer's state"
     with together(label, failure):
         undos = [] if is_root else [undo_for(optimizer)]
         if is_root:
             with blaming(f"{key} cannot be sent"):
-                parcel.add(key, (optimizer.state_dict(), on_cpu(optimizer)))
-    parcel.send(root_rank, label)
+                parcel.add(key, (*_unsharded(optimizer), on_cpu(optimizer)))
+    parcel.send(root_rank, label, among)
     with all_or_nothing(undos), together(label, failure):
         if not is_root:
             with blaming(f"rank {root_rank}'s state does not fit its {type(optimizer).__name__}"):

@@ -1,7 +1,8 @@
 """What `broadcast_parameters` is given, and how each entry takes another rank's value.
 
 A *direct* entry is a tensor into whose memory the root's bits can simply be received. Any other is
-*indirect*: its value arrives apart, and is then written to it or loaded into its module.
+*indirect*: its value arrives apart, and is then written to it or loaded into its module. A
+*shard* is of a tensor that FSDP2 has spread over a host.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ import torch
 from torch.nn import Module
 
 from horosign import _torch
+from horosign._job.hosts import Hosts
+from horosign._job.process_sets import global_process_set
 from horosign._state import modules, tensors
 from horosign._state.together import blaming
 from horosign._state.trees import fingerprint, leaves, map_leaves
@@ -31,7 +34,7 @@ def _check(label: str, tensor: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         raise ValueError(f"{label} is not initialized; run the model once first")
     if _torch.is_sharded(tensor):
-        raise ValueError(f"{label} is sharded; pass its local part")
+        raise ValueError(f"{label} is sharded by FSDP1; pass its local part, or use fully_shard")
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{label} is on '{tensor.device}'; move it to the CPU or to a CUDA GPU")
     if tensors.is_dense(tensor) and tensor.numel() and not tensor.untyped_storage().nbytes():
@@ -70,7 +73,8 @@ class Entries:
             uses[label := f"entry {key!r}"] += 1
             label = label if uses[label] == 1 else f"{label} ({uses[label]})"
             self._keys[label], values[label] = key, value
-        self.values = dict(sorted(values.items()))
+        self.shards = {label: v for label, v in sorted(values.items()) if _torch.is_dtensor(v)}
+        self.values = {label: v for label, v in sorted(values.items()) if label not in self.shards}
         # Extra state is the module's own affair, so even a tensor may differ in shape.
         self._tensors = {
             label: value
@@ -82,6 +86,10 @@ class Entries:
     def describe(self) -> dict[str, str]:
         """What all ranks must have in common. Raises for a tensor that has no values to send."""
         description = dict.fromkeys(self.values, "an object")
+        for label, t in self.shards.items():
+            Hosts.of(global_process_set).require_own_mesh(label, t)
+            _check(label, _torch.local(t))
+            description[label] = f"{tensors.summary(t)} in shards {t.placements}"
         distinct: dict[object, str] = {}
         for label, t in self._tensors.items():
             _check(label, t)

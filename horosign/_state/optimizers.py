@@ -10,6 +10,10 @@ import torch
 
 from horosign._job.session import CPU
 from horosign._state.trees import leaves, map_leaves
+from horosign._training.reducers.vote import Vote
+from horosign._training.wrapper import Wrapper
+from horosign.optim._parameters import HELD
+from horosign.optim._spans import joined
 
 # For each tensor that belongs to a parameter on a GPU, whether it is on the CPU all the same.
 # Optimizers differ in that, and so do the settings of one: NAdam's step is, ASGD's is not.
@@ -29,6 +33,31 @@ def states_in(
         for parameter, key in zip(parameters_of(optimizer), keys, strict=False)
         if key in state_dict["state"]
     ]
+
+
+def has_spans(state_dict: dict[str, Any]) -> bool:
+    """Whether it is one rank's share of its host's state."""
+    return any(isinstance(own, dict) and HELD in own for own in state_dict["state"].values())
+
+
+def join_spans(
+    optimizer: torch.optim.Optimizer,
+    state_dict: dict[str, Any],
+    mates: Iterable[dict[str, Any]],
+    ranks: int,
+) -> None:
+    """Fill up `state_dict` from those of all `ranks` of its host, unless they cut as this one does.
+
+    The first step then drops what is not this rank's.
+    """
+    reducer = optimizer._driver.reducer if isinstance(optimizer, Wrapper) else None
+    if not has_spans(state_dict) or (isinstance(reducer, Vote) and reducer.sharers == ranks):
+        return
+    every = [dict(states_in(own, optimizer)) for own in mates]
+    for parameter, state in states_in(state_dict, optimizer):
+        whole = joined([states[parameter] for states in every], parameter.shape)
+        state.clear()
+        state.update(whole)
 
 
 def _held_for_gpus(
@@ -74,7 +103,7 @@ def load_unconverted(
         (parameter, key, saved.pop(key))
         for parameter, saved in states_in(state_dict, optimizer)
         for key, value in list(saved.items())
-        if isinstance(value, Iterable) and not isinstance(value, torch.Tensor)
+        if isinstance(value, Iterable) and not isinstance(value, torch.Tensor) and key != HELD
     ]
     optimizer.load_state_dict(state_dict)
     for parameter, key, value in held_back:

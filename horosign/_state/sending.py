@@ -12,12 +12,17 @@ import torch
 
 from horosign import _torch
 from horosign._collectives import objects, requests
-from horosign._job.process_sets import global_process_set, resolve
+from horosign._job.process_sets import ProcessSet, global_process_set, resolve
 from horosign._job.session import CPU, Own
 from horosign._state.tensors import bits, is_dense
 
 
-def send_tensors(tensors: Iterable[torch.Tensor], root_rank: int, label: str) -> None:
+def send_tensors(
+    tensors: Iterable[torch.Tensor],
+    root_rank: int,
+    label: str,
+    among: ProcessSet = global_process_set,
+) -> None:
     """In place. A CUDA tensor goes alone, as ranks may spread a model over GPUs differently."""
     tensors = list(tensors)
     groups: list[list[torch.Tensor]] = [[]]
@@ -31,7 +36,7 @@ def send_tensors(tensors: Iterable[torch.Tensor], root_rank: int, label: str) ->
     name = Own(f"the tensors of {label}", counted=True)
     with torch.inference_mode(any(tensor.is_inference() for tensor in tensors)):
         for pending in [
-            requests.broadcast(group, root_rank, name, global_process_set, in_place=True)
+            requests.broadcast(group, root_rank, name, among, in_place=True)
             for group in groups
             if group
         ]:
@@ -77,22 +82,22 @@ class Parcel:
         _Pickler(file, self._tensors).dump(value)
         self._pickles[key] = file.getvalue()
 
-    def send(self, root_rank: int, label: str) -> None:
+    def send(self, root_rank: int, label: str, among: ProcessSet = global_process_set) -> None:
         """Every rank calls it, and then has what the root has added."""
         layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in self._tensors]
         data = objects.broadcast_pickle(
             lambda: pickle.dumps((self._pickles, layouts)),
             root_rank,
             Own(label),
-            global_process_set,
+            among,
         )
-        if resolve(global_process_set)[0].rank != root_rank:
+        if resolve(among)[0].rank != root_rank:
             self._pickles, layouts = pickle.loads(data)
             self._tensors = [
                 torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
                 for shape, strides, dtype in layouts
             ]
-        send_tensors(self._tensors, root_rank, label)
+        send_tensors(self._tensors, root_rank, label, among)
 
     def open(self, key: str) -> Any:
         """With its dense tensors on the CPU."""

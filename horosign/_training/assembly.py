@@ -1,12 +1,17 @@
 """Which reducer, schedule and shared weights serve an optimizer, or why none can."""
 
 import dataclasses
+import functools
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from horosign import _log, _torch
 from horosign._collectives.options import OP_NAMES, Average, MajorityVote
+from horosign._job.hosts import Hosts
+from horosign._job.process_sets import ProcessSet
 from horosign._kernels import Rule
 from horosign._training.reducers.average import Averaging
 from horosign._training.reducers.round_vote import RoundVote
@@ -16,15 +21,19 @@ from horosign._training.schedules.asynchronous import AsyncSchedule, rules_for
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Async, Choice, Delayed, Local
 from horosign._training.schedules.delayed import DelayedSchedule
+from horosign._training.schedules.host_mean import HostMean
 from horosign._training.schedules.in_backward import InBackward
 from horosign._training.schedules.in_step import InStep
 from horosign._training.schedules.local import LocalSchedule
+from horosign._training.voters import HostVoters, Voters, Who, choose
 from horosign._training.weights.sgd import SgdWeights
 from horosign._training.weights.signs import SignWeights
 from horosign.optim._base import SignOptimizerBase
 
 
-def _refuse_what_cannot_be(optimizer: object, options: Options, choice: object) -> None:
+def _refuse_what_cannot_be(
+    optimizer: object, options: Options, choice: object, voters: Voters
+) -> None:
     name = type(optimizer).__name__
     pair = f"{name} with op={OP_NAMES[options.op]}"
     votes = options.op == MajorityVote and isinstance(optimizer, SignOptimizerBase)
@@ -46,7 +55,12 @@ def _refuse_what_cannot_be(optimizer: object, options: Options, choice: object) 
                 f"{name}'s carry repays each ballot in later steps, which goes wrong when "
                 "hs.Async discards or leaves out ballots; use Signum or Lion, or hs.Delayed"
             )
-        if (choice.quorum or 0) > (size := len(options.process_set.ranks or ())):
+        if voters.is_by_host:
+            raise ValueError(
+                'hs.Async lets each rank go at its own pace, but under voters="hosts" those of a '
+                'host step together; use hs.Delayed or hs.Local, or pass voters="ranks"'
+            )
+        if (choice.quorum or 0) > (size := len(voters.given.ranks or ())):
             raise ValueError(f"quorum is {choice.quorum}, but only {size} rank(s) vote; lower it")
         rules_for(choice, size)
     elif isinstance(choice, Local):
@@ -64,24 +78,58 @@ def _refuse_what_cannot_be(optimizer: object, options: Options, choice: object) 
         )
 
 
-def assemble(
-    optimizer: torch.optim.Optimizer,
-    names: Mapping[torch.Tensor, str],
-    options: Options,
-    choice: Choice | None,
-) -> Schedule[Any]:
-    _refuse_what_cannot_be(optimizer, options, choice)
-    if choice is not None:
-        # A ballot that has left during backward could not be recalled, were it to go stale.
-        abstain = options.abstain or isinstance(choice, Async)
-        options = dataclasses.replace(options, overlap=False, abstain=abstain)
-    replica = Replica(optimizer, names, options)
+@functools.cache
+def _suggest_hosts(sizes: tuple[int, ...]) -> None:
+    """Once."""
+    _log.say(
+        f"{sum(sizes)} ranks on {len(sizes)} hosts each send their own over the links between "
+        f'hosts. With voters="hosts" a host sends what one rank would, in place of up to '
+        f"{max(sizes)} ranks, and a sign rule keeps 1/{max(sizes)} of its state on each; "
+        'voters="ranks" keeps things as they are, without this notice'
+    )
+
+
+def _schedule(replica: Replica, choice: Choice | None) -> Schedule[Any]:
     if isinstance(choice, Async):
         return AsyncSchedule(RoundVote(replica), SignWeights, choice)
-    votes = options.op == MajorityVote
-    synchronous = InStep(Vote(replica)) if votes else InBackward(Averaging(replica))
+    votes, is_local = replica.options.op == MajorityVote, isinstance(choice, Local)
+    synchronous = (
+        InStep(Vote(replica, shares_state=not is_local))
+        if votes
+        else InBackward(Averaging(replica))
+    )
     if isinstance(choice, Local):
         return LocalSchedule(synchronous, choice)
     if isinstance(choice, Delayed):
         return DelayedSchedule(synchronous, SignWeights if votes else SgdWeights, choice)
     return synchronous
+
+
+def assemble(
+    optimizer: torch.optim.Optimizer,
+    names: Mapping[torch.Tensor, str],
+    options: Options,
+    choice: Choice | None,
+    who: Who | None,
+    process_set: ProcessSet,
+) -> Schedule[Any]:
+    parameters = (p for group in optimizer.param_groups for p in group["params"])
+    voters = choose(who, process_set, any(map(_torch.is_dtensor, parameters)))
+    _refuse_what_cannot_be(optimizer, options, choice, voters)
+    votes, overlap = options.op == MajorityVote, options.overlap
+    is_shared = isinstance(voters, HostVoters) and max(voters.hosts.sizes) > 1
+    # A ballot that has left during backward could not be recalled, were it to go stale. And a
+    # host's own needs the host's mean, which is whole only when backward ends.
+    if choice is not None or (votes and (is_shared or voters.is_sharded)):
+        abstain = options.abstain or isinstance(choice, Async)
+        options = dataclasses.replace(options, overlap=False, abstain=abstain)
+    schedule = _schedule(Replica(optimizer, names, options, voters), choice)
+    needs_mean = (votes or schedule.steps_alone) and not voters.is_sharded
+    if isinstance(voters, HostVoters) and needs_mean and len(voters.hosts.mates) > 1:
+        schedule.host_mean = HostMean(schedule.replica, voters.host, overlap)
+        voters.witness = weakref.proxy(schedule.host_mean)
+    if who is None and process_set.included() and not isinstance(choice, Async):
+        sizes = Hosts.of(process_set).sizes
+        if sum(size > 1 for size in sizes) > 1:
+            _suggest_hosts(tuple(sizes))
+    return schedule

@@ -20,7 +20,8 @@ class _Skipped(Exception):
 class Driver:
     def __init__(self, schedule: Schedule[Any]) -> None:
         self.schedule, self.reducer, self.replica = schedule, schedule.reducer, schedule.replica
-        self.hooks = GradientHooks(schedule)
+        self._schedules = [own for own in (schedule.host_mean, schedule) if own is not None]
+        self.hooks = GradientHooks(self._schedules[0])
         replica, self.optimizer = self.replica, self.replica.optimizer
         self._alone = Alone(replica.parameters, replica.skips, replica.options.abstain)
         self.has_overflowed = False  # In the last step, by the judgement of a GradScaler.
@@ -31,7 +32,8 @@ class Driver:
     def restart(self) -> None:
         """Start the count of passes again."""
         self.hooks.restart()
-        self.schedule.restart()
+        for schedule in self._schedules:
+            schedule.restart()
 
     def _loaded(self) -> None:
         self.restart()
@@ -40,12 +42,13 @@ class Driver:
     def gradients_cleared(self) -> None:
         self.restart()
         self.hooks.follow()
-        self.replica.ledger.forget()
+        for schedule in self._schedules:
+            schedule.replica.ledger.forget()
 
     def synchronize(self) -> None:
         try:
-            if self.replica.is_member:
-                self.schedule.synchronize()
+            for schedule in self._schedules if self.replica.is_member else ():
+                schedule.synchronize()
         finally:
             self.hooks.restart()
 
@@ -85,6 +88,15 @@ class Driver:
         counts["skipped_steps"] += skips.has_skipped or self.has_overflowed
         skips.has_skipped = False
 
+    def _step_alone(self, optimizer: SignOptimizerBase) -> None:
+        voters = self.replica.voters
+        if self.schedule.steps_alone:  # Other voters take other steps, and know nothing of this.
+            self._alone.step(optimizer, voters.blame, voters.own_audience)
+        elif voters.is_sharded:  # On an average, of which only one shard may be spoilt.
+            self._alone.step(optimizer, voters.blame, voters.audience)
+        else:
+            self._alone.step(optimizer)
+
     def _update(self, args: list[Any], kwargs: dict[str, Any], scaling: Scaling | None) -> Any:
         optimizer, schedule, is_member = self.optimizer, self.schedule, self.replica.is_member
         holder: Any
@@ -94,6 +106,8 @@ class Driver:
         def may_update() -> bool:
             if is_member:
                 schedule.attach()
+                if schedule.host_mean is not None:
+                    schedule.host_mean.complete(scaling)
                 return schedule.step(scaling)
             return scaling is None or scaling.allows_step()
 
@@ -109,7 +123,7 @@ class Driver:
 
             def stand_in() -> None:
                 if not is_inside or may_update():
-                    self._alone.step(optimizer, is_own=schedule.steps_alone)
+                    self._step_alone(optimizer)
 
             optimizer._stand_in = stand_in
             if is_inside:

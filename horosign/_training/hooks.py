@@ -61,7 +61,7 @@ class GradientHooks:
 
     def order(self) -> tuple[int | None, int]:
         replica = self.schedule.replica
-        return replica.options.process_set.process_set_id, replica.number
+        return replica.process_set.process_set_id, replica.number
 
     def _implementations(self) -> list[int]:
         """A swap of tensors changes these, and takes the hooks along."""
@@ -115,11 +115,7 @@ class GradientHooks:
 
     def _enter_backward(self) -> None:
         replica = self.schedule.replica
-        if (
-            session.active is None
-            or replica.options.process_set._members is None
-            or replica.is_alone
-        ):
+        if session.active is None or replica.process_set._members is None or replica.is_alone:
             self.is_due = False
             return
         _torch.after_backward(_end_pass)

@@ -7,7 +7,6 @@ import torch
 
 from horosign._collectives.compression import Compressor
 from horosign._collectives.options import OP_NAMES, Exchange, MajorityVote
-from horosign._job.process_sets import ProcessSet
 from horosign._job.reports import digest
 from horosign._job.session import Members, Session
 from horosign._training import checks
@@ -17,6 +16,7 @@ from horosign._training.meter import Meter
 from horosign._training.reducers.plan import Grouping, Plan
 from horosign._training.report import Digests
 from horosign._training.same_data import SameData, describe_gradients
+from horosign._training.voters import Voters
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._nonfinite import Policy, Skips
 from horosign.optim._parameters import Entry, Groups, Parameters
@@ -25,7 +25,6 @@ from horosign.optim._parameters import Entry, Groups, Parameters
 @dataclass(frozen=True)
 class Options:
     op: int
-    process_set: ProcessSet
     compression: Compressor
     predivide: float
     grouping: Grouping
@@ -41,19 +40,27 @@ class Replica:
     members: Members
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, names: Mapping[torch.Tensor, str], options: Options
+        self,
+        optimizer: torch.optim.Optimizer,
+        names: Mapping[torch.Tensor, str],
+        options: Options,
+        voters: Voters,
+        number: int | None = None,
     ) -> None:
-        self.optimizer, self.options = optimizer, options
+        """Its `number` is its place in the order of wrapping, unless it serves another's."""
+        self.optimizer, self.names, self.options, self.voters = optimizer, names, options, voters
+        self.process_set = voters.members
         takes_signs = options.op == MajorityVote or isinstance(optimizer, SignOptimizerBase)
         self.skips = Skips(options.on_nonfinite)
         self.parameters = Parameters(names, takes_signs=takes_signs)
         self.parameters.refresh(self.groups)
+        voters.check(self.entries)
         self.checks = checks.Checks(is_lenient=options.op != MajorityVote)
-        self.ledger, self.same_data, self.meter = Ledger(options.process_set), SameData(), Meter()
+        self.ledger, self.same_data, self.meter = Ledger(self.process_set), SameData(), Meter()
         self.is_integrated = False  # Whether one of horosign's classes for a framework drives it.
         self.is_alone = False  # Its job is of one rank for good, so an exchange would only copy.
-        self.barrier = Barrier.of(options.process_set)
-        self.number = next(self.barrier.numbers)
+        self.barrier = Barrier.of(self.process_set)
+        self.number = next(Barrier.of(voters.given).numbers) if number is None else number
         self.epoch: object = None  # The session's, when its schedule last attached.
         self.steps = 0  # Calls of step() or synchronize() that all members have made together.
         # What the ranks must have in common, besides the parameters. Each part adds its own.
@@ -61,6 +68,7 @@ class Replica:
             "the optimizer": type(optimizer).__name__,
             "op": OP_NAMES[options.op],
             "on_nonfinite": options.on_nonfinite,
+            "voters": voters.who,
         }
         self._described: list[Entry] | None = None
 
@@ -75,7 +83,7 @@ class Replica:
     @property
     def is_member(self) -> bool:
         """Outside its process set, an optimizer steps on its own gradients."""
-        process_set = self.options.process_set
+        process_set = self.voters.given
         is_in_set = process_set.process_set_id is None or process_set._members is not None
         return is_in_set and not self.is_alone
 
@@ -84,6 +92,7 @@ class Replica:
         self.parameters.refresh(self.groups)
         if (entries := self.entries) is self._described:
             return
+        self.voters.check(entries)
         self._described, votes = entries, self.options.op == MajorityVote
         self.ledger.follow(entries)
         description = {**self.description, "the number of parameters": len(entries)}
@@ -105,14 +114,14 @@ class Replica:
 
     def data_digest(self) -> dict[str, str]:
         """Now and then, of the gradients. They must be this rank's own."""
-        is_due = self.members.size > 1 and self.same_data.is_due(self.steps)
+        is_due = self.voters.count > 1 and self.same_data.is_due(self.steps)
         return {"data": describe_gradients(self.entries)} if is_due else {}
 
     def weights(self) -> list[tuple[Entry, torch.Tensor]]:
-        return [(entry, entry.parameter) for entry in self.entries]
+        return [(entry, entry.weight) for entry in self.entries]
 
     def review(self, digests: Iterable[Digests]) -> None:
         """Raise or warn if the members' digests differ. All of them call it."""
         digests = list(digests)
         self.checks.review(self.session, self.members, digests)
-        self.same_data.review({own.get("data") for own in digests}, self.members)
+        self.same_data.review({own.get("data") for own in digests}, self.voters)

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from horosign._errors import MismatchError
 from horosign._job.reports import Report
 from horosign.optim._nonfinite import Action, Policy, Ruling, rule
 
@@ -23,7 +24,7 @@ class StepReport(NamedTuple):
     stale: str = ""  # Why a cast that has left no longer holds.
     outdated: bool = False  # The buckets were made for other parameters.
     loaded: bool = False  # State was loaded, which zeroes the carry.
-    nonfinite: str = ""  # The first parameter in which the cast met a NaN or an infinity.
+    nonfinite: str = ""  # The parameter and rank at which the cast met a NaN or an infinity.
     zeroed: str = ""  # The same of an earlier cast, which is why this one is of zeros.
     overflow: bool = False  # By a GradScaler.
     unreduced: bool = False  # When averaging: some gradients are this rank's own.
@@ -81,6 +82,16 @@ def absent(reports: Sequence[Report[Any]], members: Iterable[int]) -> int | None
     return min(set(members).difference(*(report.ranks for report in reports)), default=None)
 
 
+def require_same_deed(reports: Sequence[Report[StepReport]], rule: str) -> None:
+    first, *others = reports
+    for other in others:
+        if other.content.does != first.content.does:
+            raise MismatchError(
+                f"rank {other.ranks[0]} {other.content.does} where rank {first.ranks[0]} "
+                f"{first.content.does}; {rule}"
+            )
+
+
 class Decision(NamedTuple):
     ruling: Ruling
     used: int = 0  # The parameters with a gradient on any rank.
@@ -105,10 +116,9 @@ def decide(
     if planned is not None and (is_void or used & ~planned):
         return Decision(Ruling(Action.CAST_AGAIN), used)
 
-    def place(names: Iterable[str]) -> str:
+    def place(places: Iterable[str]) -> str:
         when = " in the last step" if planned is None else ""
-        pairs = zip(names, reports, strict=True)
-        return next((f"'{name}' on rank {r.ranks[0]}{when}" for name, r in pairs if name), "")
+        return next((where + when for where in places if where), "")
 
     nonfinite = place(report.content.nonfinite for report in reports)
     ruling = rule(policy, skipped, nonfinite, place(report.content.zeroed for report in reports))

@@ -6,7 +6,7 @@ import torch
 
 from horosign import _log
 from horosign._job.reports import digest
-from horosign._job.session import Members
+from horosign._training.voters import Voters
 from horosign.optim._parameters import Entry, gradients_of
 
 _LOOKS_AT_STEPS = (3, 103, 1003)
@@ -36,18 +36,18 @@ class SameData:
     def is_due(self, steps: int) -> bool:
         return self._in_a_row < _PROOF_STEPS and (self._in_a_row > 0 or steps in _LOOKS_AT_STEPS)
 
-    def review(self, digests: set[str | None], members: Members) -> None:
+    def review(self, digests: set[str | None], voters: Voters) -> None:
         """Of all members. A step in which none has looked says nothing."""
         if digests != {None} and self._in_a_row < _PROOF_STEPS:
             self._in_a_row = self._in_a_row + 1 if len(digests) == 1 and "" not in digests else 0
             if self._in_a_row == _PROOF_STEPS:
-                self.prove(members)
+                self.prove(voters)
 
-    def prove(self, members: Members) -> None:
+    def prove(self, voters: Voters) -> None:
         self.is_proven = True
         _log.warn(
-            f"all {members.size} ranks compute the same gradients, so they seem to read the same "
-            "data and all but one add nothing; give each its own share, as by DistributedSampler("
-            "dataset, num_replicas=hs.size(), rank=hs.rank()), or its own seed",
-            members,
+            f"all {voters.count} {voters.who} compute the same gradients, so they seem to read "
+            "the same data and all but one add nothing; give each its own share, as by Distributed"
+            "Sampler(dataset, num_replicas=hs.size(), rank=hs.rank()), or its own seed",
+            voters.audience,
         )

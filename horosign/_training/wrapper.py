@@ -32,6 +32,7 @@ from horosign._training.reducers.voting import Voting
 from horosign._training.replica import Options
 from horosign._training.schedules.asynchronous import AsyncSchedule
 from horosign._training.schedules.choices import Choice, Round, checked_integer
+from horosign._training.voters import Who
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._nonfinite import Policy
 
@@ -116,6 +117,7 @@ class Wrapper(torch.optim.Optimizer):
         optimizer = self._driver.optimizer
         groups, added = len(optimizer.param_groups), optimizer.add_param_group(*args, **kwargs)
         try:
+            self._driver.replica.refresh()
             self._driver.hooks.follow()
         except ValueError:
             del optimizer.param_groups[groups:]
@@ -170,7 +172,7 @@ class Wrapper(torch.optim.Optimizer):
 
     @property
     def process_set(self) -> ProcessSet:
-        return self._driver.replica.options.process_set
+        return self._driver.replica.voters.given
 
     @property
     def _parameter_names(self) -> dict[torch.Tensor, str]:
@@ -180,8 +182,8 @@ class Wrapper(torch.optim.Optimizer):
     def agreement(self) -> list[float]:
         """Each member's share of bits that agreed with the verdict, over the last 50 steps.
 
-        Ties and abstentions do not count. One rank may ask alone. Before the first step the shares
-        are NaN. Raises `ValueError` if this optimizer does not vote.
+        Where hosts vote, each has its host's. Ties and abstentions do not count. One rank may ask
+        alone. Before the first step the shares are NaN. Raises `ValueError` if there is no vote.
         """
         if not isinstance(reducer := self._driver.reducer, Voting):
             raise ValueError(f"with op={OP_NAMES[self.op]} there is no vote to agree with")
@@ -284,6 +286,7 @@ def DistributedOptimizer(
     overlap: bool = True,
     on_nonfinite: Policy = "skip",
     schedule: Choice | None = None,
+    voters: Who | None = None,
 ) -> Wrapper:
     """Make `optimizer` take the same step on every rank.
 
@@ -295,6 +298,9 @@ def DistributedOptimizer(
     signs; `op=hs.Average` or `hs.Sum` makes any optimizer reduce whole gradients. With
     `schedule=hs.Delayed()` or `hs.Async()`, a step does not wait for its own verdict. With
     `schedule=hs.Local(steps)` each rank steps alone, and a weight travels once in so many steps.
+
+    `voters` is "ranks" by default. With "hosts" each host acts as one rank would on the mean of its
+    ranks' gradients, and the model may be sharded over `hs.host_mesh`.
 
     The result is an instance of the optimizer's class and shares its state. All ranks must wrap
     their optimizers in the same order, with the same parameters and options, and step together;
@@ -316,7 +322,6 @@ def DistributedOptimizer(
     passes = checked_integer("backward_passes_per_step", backward_passes_per_step, 1)
     options = Options(
         op=op,
-        process_set=process_set,
         compression=compression,
         predivide=float(gradient_predivide_factor),
         grouping=_grouping(groups, num_groups),
@@ -326,7 +331,8 @@ def DistributedOptimizer(
         overlap=bool(overlap),
         on_nonfinite=on_nonfinite,
     )
-    driver = Driver(assemble(optimizer, _names(optimizer, named_parameters), options, schedule))
+    names = _names(optimizer, named_parameters)
+    driver = Driver(assemble(optimizer, names, options, schedule, voters, process_set))
     driver.hooks.passes_per_step = passes
     wrapper = object.__new__(_wrapper_class(type(optimizer)))  # type: ignore[arg-type]
     wrapper.__dict__ = vars(optimizer)

@@ -10,9 +10,10 @@ from typing import Any, ClassVar, TypeVar, overload
 import torch
 
 from horosign import _log, _torch
+from horosign.optim import _shards
 from horosign.optim._bucket import Bucket, UpdateRule, first_nonfinite
 from horosign.optim._nonfinite import Skips
-from horosign.optim._parameters import Entry, Parameters, gradients_of, select
+from horosign.optim._parameters import HELD, Entry, Parameters, gradients_of, select
 
 Params = Iterable[torch.Tensor] | Iterable[dict[str, Any]] | Iterable[tuple[str, torch.Tensor]]
 _Loss = TypeVar("_Loss")
@@ -60,8 +61,13 @@ class Alone:
         self._buckets: list[Bucket] = []
         self._made_for: tuple[list[Entry], int] = ([], 0)
 
-    def step(self, optimizer: SignOptimizerBase, *, is_own: bool = False) -> None:
-        """If the step `is_own`, other ranks take others, and know nothing of this one."""
+    def step(
+        self,
+        optimizer: SignOptimizerBase,
+        blame: Callable[[str], str] = lambda name: name and f"'{name}'",
+        audience: _log.Audience | None = None,
+    ) -> None:
+        """`blame` words the place of a parameter that is not finite, for the `audience`."""
         groups = optimizer.param_groups
         self._parameters.refresh(groups)
         used = self._parameters.with_gradients()
@@ -75,10 +81,9 @@ class Alone:
         def cast(as_zeros: bool) -> str:
             for bucket in self._buckets:
                 bucket.cast(groups, gradients_of(bucket.entries, as_zeros), 0, 1)
-            name = first_nonfinite(self._buckets)
-            return name and f"'{name}'" + f" on rank {_log.job().rank}" * is_own
+            return blame(first_nonfinite(self._buckets))
 
-        if self._skips.commits(cast, _log.THIS_RANK if is_own else None):
+        if self._skips.commits(cast, audience):
             for bucket in self._buckets:
                 bucket.commit(groups, bucket.ballot, used)
 
@@ -98,27 +103,41 @@ class OptimizerBase(torch.optim.Optimizer):
     def _check(self, options: dict[str, Any]) -> None:
         """Raise ValueError for a group's options that the rule cannot use."""
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, which would round the fp32 state of 16-bit weights to 16 bits."""
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, in which the state of a sharded parameter is sharded like it."""
+        state_dict = super().state_dict()
+        for key, parameter in self._by_key(state_dict):
+            if _torch.is_dtensor(parameter) and (state := state_dict["state"].get(key)):
+                names = state.keys() & {*self.state_names, "master"}
+                sharded = {name: _shards.sharded_like(parameter, state[name]) for name in names}
+                state_dict["state"][key] = state | sharded
+        return state_dict
+
+    def _by_key(self, state_dict: dict[str, Any]) -> Iterable[tuple[Any, torch.Tensor]]:
         keys = [key for group in state_dict["param_groups"] for key in group["params"]]
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        return zip(keys, parameters, strict=False)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, which would round the fp32 state of 16-bit weights to 16 bits."""
         for group in state_dict["param_groups"]:
             if missing := sorted(set(self.defaults) - set(group) - {"differentiable"}):
                 raise ValueError(
                     f"the loaded options lack {missing}, so they are not a {type(self).__name__}'s"
                 )
         exact = {}
-        for key, parameter in zip(keys, parameters, strict=False):
+        for key, parameter in self._by_key(state_dict):
             dtype = torch.promote_types(parameter.dtype, torch.float32)
-            for name, value in state_dict["state"].get(key, {}).items():
+            for name, value in (state := state_dict["state"].get(key, {})).items():
                 if name not in (*self.state_names, "master"):
                     continue
-                if value.shape != parameter.shape:
+                if value.shape != parameter.shape and HELD not in state:
                     raise ValueError(
                         f"the loaded {name} of parameter {key} has the shape {list(value.shape)}, "
                         f"not {list(parameter.shape)}; was it saved from another model?"
                     )
-                exact[parameter, name] = value.to(parameter.device, dtype, copy=True)
+                own = _shards.own_shard(parameter, value)
+                exact[parameter, name] = own.to(parameter.device, dtype, copy=True)
         super().load_state_dict(state_dict)
         for (parameter, name), value in exact.items():
             self.state[parameter][name] = value

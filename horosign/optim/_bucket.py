@@ -74,13 +74,12 @@ def step_factors(groups: Groups) -> list[tuple[float, float]]:
 def writing(entries: Sequence[Entry]) -> Iterator[list[int]]:
     """The addresses at which a kernel may change these weights."""
     weights = [
-        e.parameter if e.is_dense else e.conformed(e.parameter, e.dtype, "the weight")
-        for e in entries
+        e.weight if e.is_dense else e.conformed(e.weight, e.dtype, "the weight") for e in entries
     ]
     yield [weight.data_ptr() for weight in weights]
     for entry, weight in zip(entries, weights, strict=True):
         if not entry.is_dense:
-            entry.parameter.data.copy_(weight)
+            entry.weight.data.copy_(weight)
     _torch.mark_changed([entry.parameter for entry in entries])
 
 
@@ -160,6 +159,7 @@ class Bucket:
 
     def _state_of(self, entry: Entry) -> State:
         state: State = self._rule.state[entry.parameter]
+        entry.adopt(state, self._rule.state_names)
         state.setdefault("step", 0)
         for name in self._rule.state_names:
             if name in state:
@@ -237,7 +237,7 @@ class Bucket:
             if gradient is None:
                 gradient = entry.empty(self._state_dtype).zero_()
             arguments = gradient.to(self._state_dtype), self._states[place], groups[entry.group]
-            results.append(getattr(self._rule, method)(entry.parameter, *arguments))
+            results.append(getattr(self._rule, method)(entry.weight, *arguments))
         return results
 
     def places(self, entries: Sequence[Entry]) -> list[int]:
@@ -246,36 +246,37 @@ class Bucket:
         chosen = set(entries)
         return [place for place, entry in enumerate(self.entries) if entry in chosen]
 
-    def sample(self, place: int, most: int, turn: int) -> torch.Tensor:
-        """A copy of up to `most` evenly spread elements of a gradient that the last cast read."""
-        entry, gradient = self.entries[place], self._gradients[place]
-        size, stride = min(most, entry.numel), max(entry.numel // most, 1)
-        if gradient is None:
-            return torch.zeros(size, device=self.device)
-        first = int(gradient.storage_offset()) + turn % stride
-        return gradient.detach().as_strided([size], [stride], first).clone()
-
     def _used(self, used: int) -> Sequence[Entry]:
         return self.entries if used & self.mask == self.mask else select(self.entries, used)
 
     def commit(self, groups: Groups, verdict: torch.Tensor, used: int) -> None:
         """Store the state behind the last cast, and apply `verdict`, to the `used` parameters."""
         entries = self._used(used)
-        places = self.places(entries)
-        states = [self._states[place] for place in places]
+        states = [self._states[place] for place in self.places(entries)]
+        if self._grad_dtype is self.dtype:
+            self._update_in_python(groups, entries, states)
+            self._move(groups, verdict, entries, states, self._rule._kernel)
+        else:  # A pass has one dtype, so the state takes one of its own.
+            self._store_state(groups, entries)
+            self._move(groups, verdict, entries, states, Rule.SIGN)
+        self._count_step(states)
+
+    def _move(
+        self,
+        groups: Groups,
+        verdict: torch.Tensor,
+        entries: Sequence[Entry],
+        states: Sequence[State],
+        rule: Rule,
+    ) -> None:
+        """The pass over the weights, which stores the state of `rule` too."""
         self._fill(("lr", "decay"), step_factors(groups))
-        slots = self._slots if entries is self.entries else self._slots[places]
+        slots = self._slots if entries is self.entries else self._slots[self.places(entries)]
         if self._has_master:
             slots["master"] = [m.data_ptr() for m in map(Entry.master_in, entries, states)]
         with writing(entries) as slots["weight"]:
-            if self._grad_dtype is self.dtype:
-                self._update_in_python(groups, entries, states)
-                table = _kernels.table(slots, self.dtype, self._rule._kernel)
-            else:  # A pass has one dtype, so the state takes one of its own.
-                self._store_state(groups, entries)
-                table = _kernels.table(slots, self.dtype)
+            table = _kernels.table(slots, self.dtype, rule)
             self._kernels.commit(table, _kernels.planes(verdict), _kernels.stream(self.device))
-        self._count_step(states)
 
     def commit_state(self, groups: Groups, used: int) -> None:
         """The half of `commit` that needs no verdict."""

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from horosign import _torch
+from horosign.optim import _shards
 from horosign.optim._parameters import Entry, Gradients, Groups
 
 # Five rounds of this odd polynomial take every singular value that is not tiny to about 1.
@@ -38,18 +39,26 @@ def _orthogonalised(stack: torch.Tensor) -> torch.Tensor:
 def directions(
     entries: Sequence[Entry], gradients: Gradients, momenta: Sequence[torch.Tensor], groups: Groups
 ) -> list[torch.Tensor]:
-    """For entries of one `matrix`, from their momenta as they were before these gradients."""
+    """For entries of one `matrix`, from their momenta as they were before these gradients.
+
+    The ranks that hold the shards of a matrix call it together, and each orthogonalises it whole.
+    """
     shape = entries[0].matrix
     assert shape is not None
     stack = momenta[0].new_empty(len(entries), *shape)
     for entry, gradient, momentum, matrix in zip(entries, gradients, momenta, stack, strict=True):
         kept = float(groups[entry.group]["momentum"]) ** 2  # Nesterov's look ahead decays it twice.
+        own = momentum.new_empty(entry.shape) if entry.is_shard else matrix.view(entry.shape)
         if gradient is None:
-            torch.mul(momentum, kept, out=matrix.view(entry.shape))
+            torch.mul(momentum, kept, out=own)
         else:
-            torch.lerp(momentum, gradient, 1 - kept, out=matrix.view(entry.shape))
+            torch.lerp(momentum, gradient, 1 - kept, out=own)
+        if entry.is_shard:
+            matrix.copy_(_shards.whole(_shards.sharded_like(entry.parameter, own)).reshape(shape))
     return [
-        matrix.view(entry.shape).mul_(float(groups[entry.group]["gain"]) * math.sqrt(max(shape)))
+        _shards.own_shard(entry.parameter, matrix.view(entry.parameter.shape)).mul_(
+            float(groups[entry.group]["gain"]) * math.sqrt(max(shape))
+        )
         for entry, matrix in zip(entries, _orthogonalised(stack), strict=True)
     ]
 

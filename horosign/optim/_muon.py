@@ -44,7 +44,9 @@ class _MuonBase(OptimizerBase):
         muons, adams = (
             f"{len(sizes)} tensor(s) of {sum(sizes):,} weights"
             for is_matrix in (True, False)
-            for sizes in [[entry.numel for entry in trained if bool(entry.matrix) is is_matrix]]
+            for sizes in [
+                [entry.whole_numel for entry in trained if bool(entry.matrix) is is_matrix]
+            ]
         )
         is_blind = any(e.matrix and self.param_groups[e.group]["muon"] is None for e in trained)
         _log.say(
@@ -104,7 +106,8 @@ class Muon(_MuonBase):
                 entry
             )
         for entries in alike.values():
-            most = max(_MOST_STACKED_ELEMENTS // entries[0].numel, 1) if entries[0].matrix else None
+            numel = entries[0].whole_numel
+            most = max(_MOST_STACKED_ELEMENTS // numel, 1) if entries[0].matrix else None
             for first in range(0, len(entries), most or len(entries)):
                 self._update(entries[first:][:most])
         return loss
@@ -121,7 +124,7 @@ class Muon(_MuonBase):
         gradients = [
             entry.conformed(gradient, dtype, "the gradient")
             for entry in entries
-            if (gradient := entry.parameter.grad) is not None
+            if (gradient := entry.gradient) is not None
         ]
         momenta, groups = [state["exp_avg"] for state in states], self.param_groups
         if entries[0].matrix:
@@ -150,7 +153,7 @@ class Muon(_MuonBase):
         for entry, state, weight in zip(entries, states, weights, strict=True):
             state["step"] = state.get("step", 0) + 1
             if weight.dtype != entry.dtype:
-                entry.parameter.copy_(weight)
+                entry.weight.copy_(weight)
 
 
 class _CarriedDirection(UpdateRule):

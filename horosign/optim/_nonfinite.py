@@ -46,11 +46,13 @@ def rule(policy: Policy, skipped: int, nonfinite: str, zeroed: str = "") -> Ruli
     return Ruling(Action.SKIP, f"{cause}, so this step is skipped ({skipped + 1} in a row)")
 
 
-def rule_on_distance(policy: Policy, restarts: int, nonfinite: str) -> Ruling:
+def rule_on_distance(policy: Policy, restarts: int, nonfinite: str, voter: str = "rank") -> Ruling:
     """Under local steps, whose ranks find a NaN only once it is in their own weights."""
     if not nonfinite:
         return Ruling(Action.COMMIT)
-    text = f"{nonfinite} holds a NaN or an infinity, so that rank goes back to the shared weights"
+    text = (
+        f"{nonfinite} holds a NaN or an infinity, so that {voter} goes back to the shared weights"
+    )
     text += f" ({restarts + 1} in a row)"
     if policy == "raise" or (policy == "skip" and restarts + 1 >= MAX_SKIPS_IN_A_ROW):
         return Ruling(Action.RAISE, f"{text}; lower the learning rate, or look at the data there")

@@ -10,19 +10,23 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from horosign import _kernels, _torch
+from horosign.optim import _shards
 
 Groups = Sequence[dict[str, Any]]
 Gradients = Sequence[torch.Tensor | None]  # None counts as zeros.
+# The key, in the state of a parameter that several ranks share out, of the first element held
+# here, the end, and the dimensions in memory order.
+HELD = "held_elements"
 _HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")
 
 
 def _form(
     parameter: torch.Tensor,
 ) -> tuple[torch.dtype, torch.Size, tuple[int, ...], torch.device, torch.dtype | None]:
-    dtype = parameter.dtype
-    stride = parameter.stride() if parameter.layout is torch.strided else ()
+    dtype, weight = parameter.dtype, _torch.local(parameter)
+    stride = weight.stride() if weight.layout is torch.strided else ()
     declared = parameter.grad_dtype if _HAS_GRAD_DTYPE and parameter.is_leaf else dtype
-    return dtype, parameter.shape, stride, parameter.device, declared
+    return dtype, weight.shape, stride, weight.device, declared
 
 
 def _matrix(parameter: torch.Tensor, group: dict[str, Any]) -> tuple[int, int] | None:
@@ -35,15 +39,20 @@ def _matrix(parameter: torch.Tensor, group: dict[str, Any]) -> tuple[int, int] |
 
 
 class Entry:
-    """One parameter. Kernels walk it in memory order: the dimensions as listed in `order`."""
+    """One parameter, or under FSDP2 this rank's shard of it, which may be empty.
+
+    Kernels walk it in memory order: the dimensions as listed in `order`.
+    """
 
     matrix: tuple[int, int] | None = None
 
     def __init__(self, parameter: torch.Tensor, index: int, group: int, name: str) -> None:
-        if type(parameter) is not torch.Tensor and _torch.is_sharded(parameter):
+        self.is_shard = _torch.is_dtensor(parameter)
+        if _torch.is_sharded(parameter) and not (self.is_shard and _shards.is_supported(parameter)):
             raise ValueError(
-                f"parameter '{name}' is sharded (FSDP or DTensor); horosign needs the whole model "
-                "on every rank"
+                f"parameter '{name}' is sharded by FSDP1, or over more than one flat mesh; shard "
+                "the model with fully_shard(model, mesh=hs.host_mesh(device_type)) alone, and pass "
+                'voters="hosts"'
             )
         self.parameter, self.index, self.group, self.name = parameter, index, group, name
         self._form = _form(parameter)
@@ -54,12 +63,37 @@ class Entry:
         )
         # With none declared any dtype may come, and 16 bits could round it.
         self.grad_dtype = declared or self.wide
-        self.numel = parameter.numel()
+        self.numel, self.whole_numel = self.shape.numel(), parameter.numel()
         self.order = sorted(range(len(self.stride)), key=lambda dim: -self.stride[dim])
+
+    @property
+    def weight(self) -> torch.Tensor:
+        return _torch.local(self.parameter) if self.is_shard else self.parameter
+
+    @property
+    def gradient(self) -> torch.Tensor | None:
+        gradient = self.parameter.grad
+        return _torch.local(gradient) if self.is_shard and gradient is not None else gradient
+
+    @gradient.setter
+    def gradient(self, gradient: torch.Tensor) -> None:
+        if gradient is not self.gradient:
+            self.parameter.grad = _shards.sharded_like(self.parameter, gradient)
+
+    def adopt(self, state: dict[str, Any], names: Sequence[str]) -> None:
+        """Take over the tensors by those `names` in its `state`, which may have been loaded."""
+        if HELD in state and state[HELD][:2] != [0, self.numel]:
+            first, last = state[HELD][:2]
+            raise ValueError(
+                f"the state of '{self.name}' is of its elements {first} to {last} alone, as one "
+                'rank held them under voters="hosts"; load each rank\'s own state_dict(), or use '
+                "hs.save_checkpoint and hs.load_checkpoint, which serve any number of ranks"
+            )
+        state.pop(HELD, None)
 
     @functools.cached_property
     def is_dense(self) -> bool:
-        return self.parameter.detach().permute(self.order).is_contiguous()
+        return self.weight.detach().permute(self.order).is_contiguous()
 
     def still_fits(self) -> bool:
         return _form(self.parameter) == self._form
@@ -105,13 +139,13 @@ class Entry:
 
     def master_in(self, state: dict[str, Any]) -> torch.Tensor:
         """The fp32 copy of a 16-bit weight."""
-        master = self.conformed(state.get("master", self.parameter), torch.float32, "the master")
+        master = self.conformed(state.get("master", self.weight), torch.float32, "the master")
         state["master"] = master
         return master
 
     def exact_in(self, state: dict[str, Any]) -> torch.Tensor:
         """The weight, or for 16 bits its master, once that has adopted any edits of the weight."""
-        weight = self.parameter.detach()
+        weight = self.weight.detach()
         if self.dtype.itemsize != 2:
             return weight
         master = self.master_in(state)
@@ -171,7 +205,7 @@ class Parameters:
 
 
 def gradients_of(entries: Sequence[Entry], as_zeros: bool = False) -> Gradients:
-    return [None] * len(entries) if as_zeros else [entry.parameter.grad for entry in entries]
+    return [None] * len(entries) if as_zeros else [entry.gradient for entry in entries]
 
 
 # A set of parameters is a mask: an integer with bit i set for entry i.

@@ -406,7 +406,7 @@ def test_a_checkpoint_resumes_exactly(device, tmp_path, name, dtype, exchange):
 
 @pytest.mark.ranks(3)
 def test_a_checkpoint_of_fewer_ranks_loads_with_its_outer_momentum(device, tmp_path):
-    from horosign._state import checkpoint_file
+    from horosign._state.checkpoints import file as checkpoint_file
 
     pairs = [(model, wrap(model.parameters())) for model in (network(device), network(device))]
     train(*pairs[0], range(5), device)

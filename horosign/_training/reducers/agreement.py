@@ -40,15 +40,15 @@ class Agreement:
         self._named: set[int] = set()
         self._samples = Samples(replica, WINDOW_STEPS)
 
-    def sample(self, buckets: Sequence[Bucket]) -> None:
-        """While they hold the gradients of their last cast."""
-        if buckets and self._replica.members.size > 2:
-            self._samples.take(buckets)
+    def sample(self) -> None:
+        """While the parameters hold the gradients of the last cast."""
+        if self._replica.voters.count > 2:
+            self._samples.take()
 
     def record(self, verdicts: Sequence[tuple[Bucket, torch.Tensor]]) -> None:
         """Count this step's bits, and share the counts in the background."""
         self._collect()
-        if self._steps and self._steps % WINDOW_STEPS == 0 and self._replica.members.size > 2:
+        if self._steps and self._steps % WINDOW_STEPS == 0 and self._replica.voters.count > 2:
             self._name_outliers()
         self._steps += 1
         devices = sorted({bucket.device for bucket, _ in verdicts}, key=str, reverse=True)
@@ -63,7 +63,7 @@ class Agreement:
             total += other.to(total.device, non_blocking=True)
         total[0].sub_(padding)
         name = Own(f"the agreement of optimizer {self._replica.number}")
-        self._pending = requests.allgather([total], name, self._replica.options.process_set)
+        self._pending = requests.allgather([total], name, self._replica.process_set)
 
     def add(self, counts: Mapping[int, Sequence[int]]) -> None:
         """Take in what some ranks have counted. Late ballots agree less, so none is named."""
@@ -78,12 +78,13 @@ class Agreement:
 
     def _totals(self) -> list[list[int]]:
         if not self._window:
-            return [[0, 0]] * resolve(self._replica.options.process_set)[1].size
+            return [[0, 0]] * resolve(self._replica.process_set)[1].size
         return torch.stack([step.to(self._window[-1]) for step in self._window]).sum(0).tolist()
 
     def shares(self) -> list[float]:
         self._collect()
-        return [1 - against / bits if bits else math.nan for bits, against in self._totals()]
+        shares = [1 - against / bits if bits else math.nan for bits, against in self._totals()]
+        return self._replica.voters.by_rank(shares)
 
     def own_share(self, steps: int) -> float | None:
         """This rank's in the last `steps` that have been counted. It waits for no rank."""
@@ -99,7 +100,9 @@ class Agreement:
         """Every member calls it, and finds the same."""
         members, totals = self._replica.members, self._totals()
         shares = {n: 1 - against / bits for n, (bits, against) in enumerate(totals) if bits}
-        usual = statistics.median(shares.values() or [0])
+        voters = self._replica.voters
+        by_voter = {voters.describe_suspect(members.ranks[n])[0]: own for n, own in shares.items()}
+        usual = statistics.median(by_voter.values() or [0])
         # Beyond three standard deviations of a share, which matter only for a tiny model.
         limits = {n: usual - self._far_below - 1.5 / totals[n][0] ** 0.5 for n in shares}
         suspects = [place for place, share in shares.items() if share < limits[place]]
@@ -107,10 +110,11 @@ class Agreement:
             return
         for place in sorted(set(self._samples.unrelated(suspects)) - self._named):
             self._named.add(place)
+            voter, gradients = voters.describe_suspect(members.ranks[place])
             _log.warn(
-                f"rank {members.ranks[place]} agreed with the verdict in {shares[place]:.0%} of "
-                f"its bits over the last {WINDOW_STEPS} steps, where most ranks agreed in "
-                f"{usual:.0%}, and its gradients are unrelated to theirs or opposite; unless its "
-                "data is meant to be of another kind, look for a fault on that rank",
+                f"{voter} agreed with the verdict in {shares[place]:.0%} of its bits over the last "
+                f"{WINDOW_STEPS} steps, where most {voters.who} agreed in {usual:.0%}, and "
+                f"{gradients} are unrelated to theirs or opposite; unless its data is meant to be "
+                "of another kind, look for a fault on that rank",
                 members,
             )

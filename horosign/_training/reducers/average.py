@@ -5,38 +5,51 @@ from collections.abc import Callable, Sequence
 import torch
 
 from horosign import _torch
-from horosign._collectives import requests, sparse
+from horosign._collectives import sparse
 from horosign._collectives.compression import Conversion
 from horosign._collectives.options import OP_NAMES, Average, Sum
 from horosign._collectives.requests import Reduce
 from horosign._job.session import Own
+from horosign._training.chain import Chain
 from horosign._training.reducers.base import Move, Reducer, Transfer
-from horosign._training.replica import Options, Replica
+from horosign._training.replica import Replica
 from horosign.optim._parameters import Entry, Gradients, Groups, select
 
 
 class Copies(Transfer):
     """Of a bucket's gradients, so that backward may go on adding to the originals."""
 
-    def __init__(self, entries: Sequence[Entry], options: Options, label: str) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], replica: Replica, label: str, keeps_memory: bool = True
+    ) -> None:
+        """Unless it `keeps_memory`, it holds none from one round to the next."""
         super().__init__(entries)
-        self._options, self._label = options, label
+        options = self._options = replica.options
+        self._voters, self._label, self._keeps_memory = replica.voters, label, keeps_memory
         # Another compressor may look at a tensor's shape, so it gets each on its own.
         self._converts = isinstance(options.compression, Conversion) or entries[0].dtype.is_complex
         narrow = getattr(options.compression, "dtype", None) if self._converts else None
-        sizes, dtype = [entry.numel for entry in entries], entries[0].grad_dtype
+        dtype = entries[0].grad_dtype
         if dtype.is_complex and options.op not in (Average, Sum):
             raise ValueError(f"parameter '{entries[0].name}' is complex; use op=Average or op=Sum")
         dtype = dtype if dtype.is_complex else narrow or dtype
-        self._flat = torch.empty(sum(sizes), dtype=dtype, device=entries[0].device)
-        pairs = zip(self._flat.split(sizes), entries, strict=True)
-        self._views = [part.view(entry.shape) for part, entry in pairs]
+        self._flat = torch.empty(0, dtype=dtype, device=entries[0].device)
+        self._views: list[torch.Tensor] = []
         self._contexts: list[object] = []
         self.gradients: Gradients = []  # The originals,
         self._versions: list[int] = []  # and theirs when they were copied.
 
+    @torch.inference_mode(False)
+    def _allocate(self) -> None:
+        sizes = [entry.numel for entry in self.entries]
+        self._flat = self._flat.new_empty(sum(sizes))
+        pairs = zip(self._flat.split(sizes), self.entries, strict=True)
+        self._views = [part.view(entry.shape) for part, entry in pairs]
+
     @torch.no_grad()
     def fill(self, gradients: Gradients) -> None:
+        if not self._views:
+            self._allocate()
         self.gradients = gradients
         self._versions = [0 if g is None else _torch.version(g) for g in gradients]
         views, sources = [], []
@@ -47,6 +60,9 @@ class Copies(Transfer):
                 views.append(view)
                 sources.append(gradient.to_dense() if gradient.is_sparse else gradient)
         _torch.copy_all(views, sources)
+
+    def total(self) -> torch.Tensor:
+        return self._flat.sum(dtype=self.entries[0].wide)
 
     def holds(self, gradients: Gradients) -> bool:
         """Whether these are still the gradients that it has copied."""
@@ -68,14 +84,14 @@ class Copies(Transfer):
             pairs = [options.compression.compress(view) for view in self._views]
             tensors, self._contexts = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         how = Reduce(options.op, 1 / options.predivide, options.predivide)
-        self.pending = requests.allreduce(
-            tensors, how, Own(self._label), options.process_set, in_place=True, quiet=quiet
-        )
+        self.pending = self._voters.allreduce(tensors, how, Own(self._label), quiet)
 
     @torch.no_grad()
     def results(self, used: int) -> list[tuple[Entry, torch.Tensor]]:
         """Wait for those of the `used` parameters. The next cast overwrites them."""
         reduced, results, self.gradients = self.arrive(), self._views, []
+        if not self._keeps_memory:
+            self._flat, self._views = self._flat.new_empty(0), []
         if not self._converts:
             results = list(map(self._options.compression.decompress, reduced, self._contexts))
         pairs = list(zip(self.entries, results, strict=True))
@@ -100,14 +116,20 @@ class Averaging(Reducer[Copies]):
     def mode(self) -> str:
         op = self.replica.options.op
         verb = "averages" if op == Average else f"takes the {OP_NAMES[op]} of"
-        return f"{verb} whole gradients over {self.replica.members.size} rank(s)"
+        return f"{verb} whole gradients over {self.replica.voters}"
 
     def _make_bucket(self, number: int, entries: Sequence[Entry]) -> Copies:
         label = f"bucket {number} of optimizer {self.replica.number}"
-        return Copies(entries, self.replica.options, label)
+        return Copies(entries, self.replica, label)
 
     def cast(self, bucket: Copies, gradients: Gradients) -> None:
         bucket.fill(gradients)
+
+    def hand_on(self, waits: bool) -> None:
+        """Send between hosts what has been reduced inside this one, or if it `waits` all."""
+        for bucket in self.buckets if self.replica.voters.is_by_host else ():
+            if isinstance(bucket.pending, Chain):
+                bucket.pending.hand_on(waits)
 
     def start_sparse(
         self, entry: Entry, gradient: torch.Tensor | None, dims: int
@@ -119,12 +141,12 @@ class Averaging(Reducer[Copies]):
             )
             gradient.sparse_resize_and_clear_(entry.shape, dims, len(entry.shape) - dims)
         name = Own(f"the sparse gradient of '{entry.name}' in optimizer {self.replica.number}")
-        options = self.replica.options
-        return sparse.start(gradient, name, options.op, options.process_set)
+        return sparse.start(gradient, name, self.replica.options.op, self.replica.process_set)
 
     def send_all(self, groups: Groups, used: int) -> Move:
         for bucket in self.buckets:
             bucket.send(quiet=True)
+        self.hand_on(waits=True)
         own = [dict(zip(b.entries, b.gradients, strict=True)) for b in self.buckets]
         return Move(own, groups, used)
 

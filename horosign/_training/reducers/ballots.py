@@ -7,12 +7,13 @@ import numpy as np
 import torch
 
 from horosign._collectives import options, requests
-from horosign._job.process_sets import resolve
-from horosign._job.session import Own
+from horosign._job.process_sets import ProcessSet, resolve
+from horosign._job.session import Own, Pending
 from horosign._training.reducers.voting import Signs
-from horosign._training.replica import Options
+from horosign._training.replica import Replica
 from horosign.optim._bucket import Bucket
 from horosign.optim._parameters import Entry
+from horosign.optim._spans import SplitBucket
 
 
 class Carry(NamedTuple):
@@ -35,13 +36,14 @@ Carries = Mapping[torch.Tensor, Carry]  # By parameter.
 
 
 class Ballots(Signs):
-    def __init__(self, bucket: Bucket, given: Options, label: str, carries: Carries | None) -> None:
+    def __init__(
+        self, bucket: Bucket, replica: Replica, label: str, carries: Carries | None
+    ) -> None:
         """`carries` is None for a rule without a carry. Parameters that it lacks start at 0."""
         super().__init__(bucket)
-        self._name, self._given = Own(label), given
-        session, self._members = resolve(given.process_set)
-        voters, words, has_carry = self._members.size, bucket.words, carries is not None
-        self._device = session.device_for(bucket.device)
+        self._name, self._voters, given = Own(label), replica.voters, replica.options
+        voters, words, has_carry = self._voters.count, bucket.words, carries is not None
+        self._device = replica.session.device_for(bucket.device)
         self._sharded = options.is_sharded(given.exchange, words, voters, given.abstain, has_carry)
         planes = options.verdict_planes(voters, given.abstain, has_carry)
         self._verdict = torch.zeros(planes, words, dtype=torch.int64, device=self._device)
@@ -49,7 +51,8 @@ class Ballots(Signs):
         self.fingerprint: tuple[list[object], list[torch.Tensor]] | None = None
 
         # The words that this rank tallies.
-        (each, extra), own = divmod(words, voters), self._members.position
+        own = resolve(self._voters.senders)[1].position if self._voters.sends else 0
+        each, extra = divmod(words, voters)
         first, last = (place * each + min(place, extra) for place in (own, own + 1))
         self._shard = slice(first, last) if self._sharded else slice(0, words)
         self._carry: tuple[torch.Tensor, torch.Tensor] | None = None  # The present and the next.
@@ -57,7 +60,9 @@ class Ballots(Signs):
             self.set_carries(carries)
 
     def set_carries(self, carries: Carries) -> None:
-        voters = self._members.size
+        if not self._voters.sends:
+            return
+        voters = self._voters.count
         zero = [-(voters // 2 >> plane & 1) for plane in range((voters - 1).bit_length())]
         whole = torch.tensor(zero, dtype=torch.int64, device="cpu").view(-1, 1)
         whole = whole.repeat(1, self.bucket.words)
@@ -75,7 +80,7 @@ class Ballots(Signs):
         whole = self._carry[0].cpu()
         if self._sharded:
             name = Own(f"the carry of {self._name.label}")
-            whole = requests.allgather([whole.t()], name, self._given.process_set).wait()[0][0].t()
+            whole = requests.allgather([whole.t()], name, self._voters.senders).wait()[0][0].t()
         parts = (whole[:, self.bucket.words_of(place)] for place in range(len(self.entries)))
         return {
             e.parameter: Carry(part.clone(), e.order)
@@ -83,9 +88,14 @@ class Ballots(Signs):
         }
 
     def send(self) -> None:
-        ballot, process_set = self.bucket.ballot.to(self._device), self._given.process_set
-        self.pending = requests.exchange(
-            ballot, self._verdict, self._name, process_set, sharded=self._sharded, carry=self._carry
+        if isinstance(self.bucket, SplitBucket):
+            self.bucket.assemble(self._voters.gather(self.bucket.own_words, self._name))
+        self.pending = self._voters.exchange(self._start, self._name, lambda: self._verdict)
+
+    def _start(self, senders: ProcessSet) -> Pending:
+        ballot = self.bucket.ballot.to(self._device)
+        return requests.exchange(
+            ballot, self._verdict, self._name, senders, sharded=self._sharded, carry=self._carry
         )
 
     @property

@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from horosign._job.session import Pending
+from horosign._training.chain import Awaited
 from horosign._training.reducers.plan import Plan
 from horosign._training.replica import Replica
 from horosign.optim._parameters import Entry, Gradients, Groups
@@ -18,7 +18,7 @@ class Transfer(abc.ABC):
     def __init__(self, entries: Sequence[Entry]) -> None:
         self.entries = entries
         self.mask = sum(1 << entry.index for entry in entries)
-        self.pending: Pending | None = None
+        self.pending: Awaited | None = None
 
     @property
     @abc.abstractmethod

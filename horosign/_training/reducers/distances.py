@@ -1,6 +1,7 @@
 """The mean of how far each rank has gone from the shared weights, a part of the model at a time."""
 
 import contextlib
+import functools
 import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,10 @@ import torch
 from horosign import _kernels
 from horosign._collectives import requests
 from horosign._collectives.options import MAX_RANKS_TO_GATHER_DISTANCES
-from horosign._job.session import Own, Pending
+from horosign._job.process_sets import ProcessSet, resolve
+from horosign._job.session import Members, Own, Pending
 from horosign._kernels import WORD_BITS
+from horosign._training.chain import Awaited
 from horosign._training.replica import Replica
 from horosign._training.weights.local import LocalWeights
 from horosign.optim._bucket import writing
@@ -61,7 +64,7 @@ class Part:
         width, dtype = (WORD_BITS, strand.wide) if whole else (_kernels.BLOCK_INT16S, torch.int16)
         self._ballot = torch.zeros(len(words), width, dtype=dtype, device=strand.device)
         self.is_in_own_weights = True  # What the ballot says.
-        self._pending: Pending | None = None
+        self._pending: Awaited | None = None
 
     @contextlib.contextmanager
     def _table(self, phase: str, with_momentum: bool) -> Iterator[tuple[int, int, int, int]]:
@@ -89,15 +92,16 @@ class Part:
     def abstain(self) -> None:
         self._ballot.zero_()
 
-    def _remainder(self) -> torch.Tensor | None:
-        """None unless the exchange is sharded. The two round differently, so size has no say."""
+    def _is_sharded(self) -> bool:
+        """The two exchanges round differently, so the part's size has no say."""
+        exchange, voters = self._replica.options.exchange, self._replica.voters.count
+        is_large = exchange == "auto" and voters > MAX_RANKS_TO_GATHER_DISTANCES
+        return bool(self._words) and not self._whole and (is_large or exchange == "sharded")
+
+    def _remainder(self, senders: Members) -> torch.Tensor:
         replica, remainders, words = self._replica, self._strand.remainders, self._words
-        exchange, size = replica.options.exchange, replica.members.size
-        is_large = exchange == "auto" and size > MAX_RANKS_TO_GATHER_DISTANCES
-        if self._whole or not words or not (is_large or exchange == "sharded"):
-            return None
         if words.start not in remainders:
-            own = len(words[replica.members.position :: size])
+            own = len(words[senders.position :: senders.size])
             device = replica.session.device_for(self._strand.device)
             remainders[words.start] = torch.zeros(
                 own * WORD_BITS, dtype=torch.bfloat16, device=device
@@ -105,13 +109,19 @@ class Part:
         return remainders[words.start]
 
     def send(self, step: int, flushes: bool) -> None:
-        self._pending = requests.mean(
-            self._ballot,
-            self._strand.name,
-            self._replica.options.process_set,
-            step=step,
-            flushes=flushes,
-            remainder=self._remainder(),
+        ballot, name, voters = self._ballot, self._strand.name, self._replica.voters
+        rest = (
+            self._remainder(resolve(voters.senders)[1])
+            if voters.sends and self._is_sharded()
+            else None
+        )
+        stacked = 1 if self._whole or self._is_sharded() else voters.count
+
+        def start(senders: ProcessSet) -> Pending:
+            return requests.mean(ballot, name, senders, step=step, flushes=flushes, remainder=rest)
+
+        self._pending = voters.exchange(
+            start, name, lambda: ballot.new_empty(stacked, *ballot.shape)
         )
 
     def wait(self) -> torch.Tensor:
@@ -164,5 +174,6 @@ class Distances:
 def meet_in_flush(replica: Replica, step: int) -> None:
     """An empty ballot, which the ballot of a rank that has taken more steps does not match."""
     nothing = torch.empty(0, _kernels.BLOCK_INT16S, dtype=torch.int16, device="cpu")
-    name, process_set = _name(replica, 0), replica.options.process_set
-    requests.mean(nothing, name, process_set, step=step, flushes=True).wait()
+    name, voters = _name(replica, 0), replica.voters
+    start = functools.partial(requests.mean, nothing, name, step=step, flushes=True)
+    voters.exchange(start, name, lambda: nothing.new_empty(voters.count, *nothing.shape)).wait()

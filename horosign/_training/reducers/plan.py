@@ -50,7 +50,7 @@ class Plan:
     def buckets(self, entries: Sequence[Entry]) -> list[list[Entry]]:
         """From the last parameter to the first, which is roughly the order of backward."""
         planned = select(entries, self.mask)[::-1]
-        total = sum(entry.numel for entry in planned)
+        total = sum(entry.whole_numel for entry in planned)
         lists: dict[torch.Tensor, int] = {}
         if isinstance(self._grouping, int):
             full = total / self._grouping
@@ -67,5 +67,5 @@ class Plan:
                 bucket, numel = [], 0
                 buckets.append(bucket)
             bucket.append(entry)
-            filling[kind] = bucket, numel + entry.numel
+            filling[kind] = bucket, numel + entry.whole_numel
         return buckets

@@ -17,7 +17,7 @@ class RoundVote(Voting[Signs]):
 
     def engine_device(self) -> torch.device:
         devices = (entry.device for entry in self.replica.entries if entry.device != CPU)
-        return resolve(self.replica.options.process_set)[0].device_for(next(devices, CPU))
+        return resolve(self.replica.process_set)[0].device_for(next(devices, CPU))
 
     def _make_bucket(self, number: int, entries: Sequence[Entry]) -> Signs:
         return Signs(Bucket(entries, self.rule, abstain=True))

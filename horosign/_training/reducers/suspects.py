@@ -12,26 +12,39 @@ import torch
 from horosign._collectives import requests
 from horosign._job.session import Own
 from horosign._training.replica import Replica
-from horosign.optim._bucket import Bucket
+from horosign.optim._parameters import Entry
 
 _SAMPLE_ELEMENTS = 512
 _STRIDE = 7919  # A prime, so that steps visit all parameters, and neighbours not in a row.
 _LITTLE = 0.05  # Of the correlation among the others. Noise has about none, and an inverter less.
 
 
+def sample_of(entries: Sequence[Entry], turn: int) -> torch.Tensor:
+    """A copy of evenly spread elements of one gradient, filled up with zeros."""
+    trained = [entry for entry in entries if entry.parameter.requires_grad] or entries
+    if not trained:
+        return torch.zeros(_SAMPLE_ELEMENTS)
+    entry = trained[turn * _STRIDE % len(trained)]
+    sample = torch.zeros(_SAMPLE_ELEMENTS, device=entry.device)
+    if (gradient := entry.gradient) is not None:
+        size, stride = min(_SAMPLE_ELEMENTS, entry.numel), max(entry.numel // _SAMPLE_ELEMENTS, 1)
+        dense = entry.conformed(gradient, gradient.dtype, "the gradient").detach()
+        sample[:size] = dense.as_strided([size], [stride], dense.storage_offset() + turn % stride)
+    return sample
+
+
 class Samples:
     """A few of this rank's gradients from each recent step, at the same places on every rank."""
 
     def __init__(self, replica: Replica, steps: int) -> None:
-        self._replica, self._taken = replica, 0
+        self._replica = replica
         self._window: deque[torch.Tensor] = deque(maxlen=steps)
 
-    def take(self, buckets: Sequence[Bucket]) -> None:
-        """From the last casts. Every member calls it."""
-        self._taken += 1
-        bucket = buckets[self._taken % len(buckets)]
-        place = self._taken // len(buckets) * _STRIDE % len(bucket.entries)
-        self._window.append(bucket.sample(place, _SAMPLE_ELEMENTS, self._taken))
+    def take(self) -> None:
+        """Every member calls it, once the step has been counted."""
+        replica, witness = self._replica, self._replica.voters.witness
+        own = witness.sample() if witness else sample_of(replica.entries, replica.steps - 1)
+        self._window.append(own)
 
     def unrelated(self, suspects: Sequence[int]) -> list[int]:
         """Those positions among `suspects`. Every member calls it, and only this sends samples."""
@@ -40,7 +53,7 @@ class Samples:
         )
         replica = self._replica
         name = Own(f"the samples of optimizer {replica.number}")
-        gathered = requests.allgather([own[None]], name, replica.options.process_set).wait()
+        gathered = requests.allgather([own[None]], name, replica.process_set).wait()
         signs = gathered[0].tensor.double()
         is_trusted = torch.ones_like(signs[:, :1])
         is_trusted[list(suspects)] = 0

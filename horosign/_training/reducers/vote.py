@@ -13,12 +13,21 @@ from horosign._training.reducers.voting import Voting
 from horosign._training.replica import Replica
 from horosign.optim._bucket import Bucket
 from horosign.optim._parameters import Entry, Groups, select
+from horosign.optim._spans import Cuts, SplitBucket, cut
 
 
 class Vote(Voting[Ballots]):
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: Replica, shares_state: bool) -> None:
+        """If it `shares_state`, the ranks of a host each keep a part of that."""
         super().__init__(replica)
+        self._shares_state = shares_state and bool(self.rule.state_names)
+        self._cuts: Cuts = {}
         self._parked: dict[torch.Tensor, Carry] = {}  # Of parameters outside the plan.
+
+    @property
+    def sharers(self) -> int:
+        """The number of ranks over which the rule's state is spread."""
+        return self.replica.voters.mates if self._shares_state else 1
 
     def start_afresh(self, in_new_session: bool) -> None:
         super().start_afresh(in_new_session)
@@ -26,17 +35,20 @@ class Vote(Voting[Ballots]):
             self._parked = {}
 
     def _make_bucket(self, number: int, entries: Sequence[Entry]) -> Ballots:
-        options = self.replica.options
-        # Two ranks agree with every verdict that is no tie, and a carry leaves no zeros.
-        marks_zeros = self.replica.members.size > 2 and not self.has_carry
-        bucket = Bucket(entries, self.rule, options.abstain, marks_zeros)
+        abstain, voters = self.replica.options.abstain, self.replica.voters
+        # Two voters agree with every verdict that is no tie, and a carry leaves no zeros.
+        marks_zeros = voters.count > 2 and not self.has_carry
+        given = entries, self.rule, abstain, marks_zeros
+        bucket = SplitBucket(*given, self._cuts, voters.place) if self._cuts else Bucket(*given)
         label = f"ballot {number} of optimizer {self.replica.number}"
-        return Ballots(bucket, options, label, self._parked if self.has_carry else None)
+        return Ballots(bucket, self.replica, label, self._parked if self.has_carry else None)
 
     def make_buckets(self) -> None:
         # One that is removed from the optimizer keeps its carry for as long as it keeps its state.
         kept = {*self.rule.state, *(entry.parameter for entry in self.replica.entries)}
         self._parked = {p: carry for p, carry in self._gather_carries().items() if p in kept}
+        if self.sharers > 1:
+            self._cuts = cut(self.replica.entries, self.rule, self.sharers)
         super().make_buckets()
         for entry in select(self.replica.entries, self.plan.mask):
             self._parked.pop(entry.parameter, None)
@@ -69,7 +81,7 @@ class Vote(Voting[Ballots]):
     def commit(self, used: int) -> list[tuple[Entry, torch.Tensor]]:
         """Apply the verdicts. For a rule that moves no weights, give them as gradients instead."""
         gradients = []
-        self.agreement.sample([ballots.bucket for ballots in self.buckets])
+        self.agreement.sample()
         for ballots in self._count(used):
             with self.replica.session.timed("apply", ballots.bucket.name):
                 if self.rule._moves_weights:
@@ -82,7 +94,7 @@ class Vote(Voting[Ballots]):
         self.has_loaded = False
         for ballots in self.buckets:
             ballots.send()
-        self.agreement.sample([ballots.bucket for ballots in self.buckets])
+        self.agreement.sample()
         self.commit_state(self.replica.groups, used)
         return Move([ballots.bucket.ballot for ballots in self.buckets], groups, used)
 
@@ -124,7 +136,7 @@ class Vote(Voting[Ballots]):
         return {"carries": {e.index: carries[e.parameter].ordered_as(e) for e in known}}
 
     def load_shared_state(self, shared: Mapping[str, Any]) -> None:
-        """Carries are of use only among as many ranks as saved them."""
+        """Carries are of use only among as many voters as saved them."""
         saved = ((self.replica.entries[n], own) for n, own in shared.get("carries", {}).items())
         self.set_carries({entry.parameter: Carry(planes, entry.order) for entry, planes in saved})
         if not self.rule._moves_weights:

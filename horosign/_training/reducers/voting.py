@@ -50,7 +50,7 @@ class Voting(Reducer[_Signs]):
     def mode(self) -> str:
         subject = "its update" if self.rule._moves_weights else "the gradients' signs"
         bits = "two bits" if self.replica.options.abstain else "one bit"
-        return f"votes on {subject} over {self.replica.members.size} rank(s), at {bits} a parameter"
+        return f"votes on {subject} over {self.replica.voters}, at {bits} a parameter"
 
     def start_afresh(self, in_new_session: bool) -> None:
         # No rank votes while another has joined, so a join leaves their histories equal.
@@ -59,9 +59,9 @@ class Voting(Reducer[_Signs]):
             self.agreement = Agreement(self.replica, self.has_carry)
 
     def cast(self, bucket: _Signs, gradients: Gradients, into: torch.Tensor | None = None) -> None:
-        replica, members = self.replica, self.replica.members
+        replica, voters = self.replica, self.replica.voters
         with replica.session.timed("pack", bucket.bucket.name):
-            bucket.bucket.cast(replica.groups, gradients, members.position, members.size, into)
+            bucket.bucket.cast(replica.groups, gradients, voters.position, voters.count, into)
 
     def commit_state(self, groups: Groups, used: int) -> None:
         """The half of a commit that needs no verdict."""

@@ -59,7 +59,7 @@ class AsyncSchedule(Deferred[RoundVote]):
         return f"{super().mode()}, in asynchronous rounds of {quorum}"
 
     def _open_rounds(self) -> None:
-        session, members = resolve(self.replica.options.process_set)
+        session, members = resolve(self.replica.process_set)
         device, rules = self.reducer.engine_device(), rules_for(self._choice, members.size)
         self._rounds = Rounds(session, members, self.replica.number, device, rules)
         weakref.finalize(self, self._rounds.close).atexit = False

@@ -1,9 +1,11 @@
 """What the driver and the gradient hooks ask of a schedule."""
 
+from __future__ import annotations
+
 import abc
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from horosign import _log
 from horosign._errors import HorosignError
@@ -12,6 +14,9 @@ from horosign._torch import Scaling
 from horosign._training.reducers.base import Reducer, Transfer
 from horosign.optim._parameters import gradients_of
 
+if TYPE_CHECKING:
+    from horosign._training.schedules.host_mean import HostMean
+
 _Reducer = TypeVar("_Reducer", bound=Reducer[Any])
 
 
@@ -19,6 +24,7 @@ class Schedule(abc.ABC, Generic[_Reducer]):
     moves_weights = True  # Or it only gets the gradients ready for the optimizer's own step.
     steps_alone = False  # The optimizer's own step is on gradients that no other rank has.
     skips_synchronize = False
+    host_mean: HostMean | None = None  # What comes first, where a host's ranks must act as one.
 
     def __init__(self, reducer: _Reducer) -> None:
         self.reducer, self.replica = reducer, reducer.replica
@@ -34,10 +40,14 @@ class Schedule(abc.ABC, Generic[_Reducer]):
     def mode(self) -> str:
         return self.reducer.mode()
 
+    def announce(self) -> None:
+        name = type(self.replica.optimizer).__name__
+        _log.say(f"{name} {self.mode()}", self.replica.voters.audience)
+
     def attach(self, *, has_work: bool = True) -> None:
         """Find the session, and start afresh if it is new or a join has ended."""
         replica = self.replica
-        session, replica.members = resolve(replica.options.process_set)
+        session, replica.members = resolve(replica.process_set)
         if has_work:
             replica.meter.follow(session)
             if "setup_bytes_sent" not in session.totals:
@@ -45,8 +55,9 @@ class Schedule(abc.ABC, Generic[_Reducer]):
         if session.epoch is replica.epoch:
             return
         is_new = replica.epoch is None or session is not replica.session
+        replica.voters.follow()
         if replica.epoch is None:
-            _log.say(f"{type(replica.optimizer).__name__} {self.mode()}", replica.members)
+            self.announce()
         for bucket in () if is_new else self.reducer.buckets:
             with contextlib.suppress(HorosignError):  # The join has refused or finished it.
                 bucket.arrive()
@@ -70,7 +81,7 @@ class Schedule(abc.ABC, Generic[_Reducer]):
             _log.say(
                 f"{type(self.replica.optimizer).__name__} no longer sends during backward, because "
                 f"{why}; results are the same, and overlap=False chooses this from the start",
-                self.replica.members,
+                self.replica.voters.audience,
             )
 
     def bucket_ready(self, place: int) -> None:

@@ -46,7 +46,8 @@ class Comparisons:
         topics = {"model": {**replica.checks.descriptions["model"], "what is frozen": frozen}}
         if not (self._options_may_differ or has_loaded):
             topics["options"] = dict(checks.describe_options(replica.groups))
-        if not self._options_may_differ:  # Only now are the ranks sure to have the same weights.
+        # Only now are the ranks sure to have the same weights.
+        if not self._options_may_differ and replica.voters.count > 1:
             topics["data"] = {"digest": describe_gradients(replica.entries)}
         self._options_may_differ, self._opening = True, self.start(**topics)
 
@@ -71,7 +72,7 @@ class Comparisons:
             self._pending.popleft()
             first, *others = (report.content.pop("data", {}).get("digest") for report in reports)
             if first and set(others) <= {first}:
-                self._replica.same_data.prove(self._replica.members)
+                self._replica.same_data.prove(self._replica.voters)
             for topic in reports[0].content:
                 known = [Report(r.content[topic], r.ranks) for r in reports if topic in r.content]
                 if text := first_difference(known):

@@ -53,7 +53,7 @@ class Deferred(Schedule[_Reducer]):
         _all.add(self)
         settings = {key: n and float(n) for key, n in dataclasses.asdict(choice).items()}
         self.replica.description |= {"the schedule": self._name, **settings}
-        if self.replica.options.process_set is global_process_set:
+        if self.replica.voters.given is global_process_set:
             _global[self.replica.number] = weakref.ref(self)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -96,7 +96,7 @@ class Deferred(Schedule[_Reducer]):
         self.replica.refresh()
         entries, state = self.replica.entries, self.replica.optimizer.state
         roots = dict.fromkeys(entries, self.replica.members.ranks[0])
-        changed = self._equalize("restart", [(e, e.parameter.detach()) for e in entries], roots)
+        changed = self._equalize("restart", [(e, e.weight.detach()) for e in entries], roots)
         _torch.mark_changed([entry.parameter for entry, _ in changed])
         if isinstance(self.replica.optimizer, OptimizerBase):
             halves = (e for e in entries if e.dtype.itemsize == 2 and e.parameter.requires_grad)
@@ -114,10 +114,15 @@ class Deferred(Schedule[_Reducer]):
         sums = zip(*(report.content for report in reports), strict=False)
         differ = [pair for pair, own in zip(weights, sums, strict=False) if len(set(own)) > 1]
         name = session.Own(f"the {subject} of optimizer {self.replica.number}")
-        process_set = self.replica.options.process_set
+        process_set = self.replica.process_set
         for entry, weight in differ:
             requests.broadcast([weight], roots[entry], name, process_set, in_place=True).wait()
         return differ
+
+    def begin_flush(self) -> None:
+        if self.host_mean is not None:
+            self.host_mean.meet("flushes")
+        self.replica.voters.weights_changed()
 
     def check_step(self, scaling: Scaling | None) -> None:
         if scaling is not None and not self.steps_alone:
@@ -162,6 +167,7 @@ class Deferred(Schedule[_Reducer]):
         self.refresh()
         local, showed = self.weights.take_off(), self._shows_shared
         self._shows_shared = True
+        self.replica.voters.weights_changed()
         try:
             yield
         finally:
@@ -169,13 +175,14 @@ class Deferred(Schedule[_Reducer]):
             if local and not self.is_flushed:
                 self.refresh()
                 self.weights.put_back(local)
+                self.replica.voters.weights_changed()
 
 
 def _warn_if_unflushed(schedules: list[Deferred[Any]]) -> None:
     if session.active is None or session.active.engine.fault() or exits.is_failing():
         return
     # Not all know their members: a rank may have taken no step.
-    sets = [own.replica.options.process_set for own in schedules if own.is_outstanding]
+    sets = [own.replica.voters.given for own in schedules if own.is_outstanding]
     if shared := [ranks for own in sets if len(ranks := own.ranks or []) > 1]:
         _log.warn_once(_UNFLUSHED, session.Members.of(min(shared), session.active.rank))
 

@@ -9,13 +9,21 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from horosign import _kernels, _log, _torch
-from horosign._errors import HorosignError, MismatchError
+from horosign._errors import HorosignError
 from horosign._job.reports import Report, post
 from horosign._job.session import Own, Pending
 from horosign._torch import Scaling
 from horosign._training import checks
 from horosign._training.reducers.base import Move, Reducer
-from horosign._training.report import Mark, StepReport, absent, decide, pack, unpack
+from horosign._training.report import (
+    Mark,
+    StepReport,
+    absent,
+    decide,
+    pack,
+    require_same_deed,
+    unpack,
+)
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Delayed
 from horosign._training.schedules.deferred import Deferred
@@ -86,7 +94,8 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
 
     def _cast(self, as_zeros: bool) -> str:
         self.cast_all(as_zeros)
-        return first_nonfinite(self.reducer.buckets, also=self.weights.edits)
+        name = first_nonfinite(self.reducer.buckets, also=self.weights.edits)
+        return self.replica.voters.blame(name)
 
     def _advance(self, local: Move | None) -> None:
         self.weights.advance(self._verdict, local)
@@ -104,20 +113,18 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
 
     def _reports(self, pending: Pending) -> list[Report[StepReport]]:
         """Raises if the ranks differ in such a way that their ballots may never meet."""
-        first, *_ = reports = unpack(StepReport, pending.wait())
+        reports = unpack(StepReport, pending.wait())
         if (rank := absent(reports, self.replica.members.ranks)) is not None:
             raise HorosignError(
                 f"a delayed step needs rank {rank}, which has called join(); give every rank the "
                 "same number of steps, or use hs.Async, which does not need that"
             )
         self.replica.review({"model": report.content.digests["model"]} for report in reports)
-        for other in reports:
-            if other.content.does != first.content.does:
-                raise MismatchError(
-                    f"rank {other.ranks[0]} {other.content.does} where rank {first.ranks[0]} "
-                    f"{first.content.does}; under hs.Delayed every rank must take the same steps "
-                    "with the same trainable parameters, and flush at the same point"
-                )
+        require_same_deed(
+            reports,
+            "under hs.Delayed every rank must take the same steps with the same trainable "
+            "parameters, and flush at the same point",
+        )
         return reports
 
     def _take_in(self) -> None:
@@ -132,7 +139,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
         try:
             replica.review(report.content.digests for report in reports)
             decision = decide(reports, skips.policy, skips.in_a_row, planned=None)
-            agreed = decision.used if skips.enact(decision.ruling, replica.members) else 0
+            agreed = decision.used if skips.enact(decision.ruling, replica.voters.audience) else 0
         finally:
             loaded = any(report.content.loaded for report in reports)
             self._verdict = self.reducer.receive(sent.own, agreed, loaded)
@@ -152,7 +159,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
             roots.update(dict.fromkeys(edited, report.ranks[0]))
         weights = [(e, self.weights.exact(e)) for e in planned if e in roots]
         for entry, weight in self._equalize(subject, weights, roots):
-            entry.parameter.data.copy_(weight)
+            entry.weight.data.copy_(weight)
             _torch.mark_changed([entry.parameter])
             if not self._has_warned_of_edits:
                 self._has_warned_of_edits = True
@@ -182,6 +189,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
         if self.replica.is_member and (not self.is_flushed or self._must_attach):
             self.attach()
         if self.is_outstanding:
+            self.begin_flush()
             self._drain("flushes", compares)
 
     def shared_state(self) -> dict[str, Any]:

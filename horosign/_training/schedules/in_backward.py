@@ -1,6 +1,6 @@
 """Synchronous averaging: rounds that end with backward, as in DDP, and maybe one in `step()`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -11,7 +11,7 @@ from horosign._job.reports import Report, share
 from horosign._torch import Scaling
 from horosign._training.checks import is_audited
 from horosign._training.reducers.average import Averaging, Copies
-from horosign._training.report import RoundReport, StepReport, absent, union
+from horosign._training.report import RoundReport, StepReport, absent, require_same_deed, union
 from horosign._training.schedules.base import Schedule
 from horosign.optim._parameters import Entry, gradients_of, select
 
@@ -36,6 +36,7 @@ class InBackward(Schedule[Averaging]):
     def bucket_ready(self, place: int) -> None:
         if all(map(Entry.still_fits, self.reducer.buckets[place].entries)):
             self._send(self.reducer.buckets[place], quiet=True)
+        self.reducer.hand_on(waits=False)
 
     def pass_ended(self) -> bool:
         ledger, self._was_synchronized = self.replica.ledger, False
@@ -120,22 +121,22 @@ class InBackward(Schedule[Averaging]):
         for bucket in reducer.buckets:
             if bucket.mask & used:
                 self._send(bucket)
+        reducer.hand_on(waits=True)
         unplanned = select(self.replica.entries, used & ~reducer.plan.mask) if sparse else ()
-        waits = [(e, reducer.start_sparse(e, e.parameter.grad, sparse[e.index])) for e in unplanned]
+        waits = [(e, reducer.start_sparse(e, e.gradient, sparse[e.index])) for e in unplanned]
         for bucket in (bucket for bucket in reducer.buckets if bucket.pending is not None):
             gradients, results = [], []
             for entry, result in bucket.results(used):
-                parameter = entry.parameter
                 if entry.index in sparse:
-                    parameter.grad = result.to(entry.grad_dtype).to_sparse(sparse[entry.index])
+                    entry.gradient = result.to(entry.grad_dtype).to_sparse(sparse[entry.index])
                     continue
-                if (gradient := parameter.grad) is None or gradient.is_sparse:
-                    gradient = parameter.grad = entry.empty(entry.grad_dtype)
+                if (gradient := entry.gradient) is None or gradient.is_sparse:
+                    gradient = entry.gradient = entry.empty(entry.grad_dtype)
                 gradients.append(gradient)
                 results.append(result)
             _torch.copy_all(gradients, results)
         for entry, wait in waits:
-            entry.parameter.grad = wait()
+            entry.gradient = wait()
 
     def _own_report(self, own: StepReport) -> StepReport:
         """Clipping changes results alike on all ranks. Only a comparison tells it from an edit."""
@@ -151,8 +152,9 @@ class InBackward(Schedule[Averaging]):
         """The parameters whose results have become different on different ranks."""
         replica, label = self.replica, f"the gradients of optimizer {self.replica.number}"
         reduced, (replaced, changed) = replica.ledger.reduced(), replica.ledger.touched()
-        parameters = ((e.index, e.parameter) for e in select(replica.entries, reduced))
-        held = {index: p.grad for index, p in parameters if p.grad is not None}
+        held = {
+            e.index: g for e in select(replica.entries, reduced) if (g := e.gradient) is not None
+        }
         sums = list(zip(held, checksums(held.values()), strict=True))
         content = sums, f"{reduced & ~(replaced | changed):x}"
         said = [r.content for r in share(replica.session, replica.members, label, content)]
@@ -165,11 +167,16 @@ class InBackward(Schedule[Averaging]):
         self._always_compares |= bool(mask & ~traced)
         return mask
 
+    def _wait(self, report: Callable[[], StepReport]) -> list[Report[StepReport]]:
+        reports = self.replica.barrier.wait(self.replica.number, report)
+        require_same_deed(reports, "every rank must take the same steps, and flush at one point")
+        return reports
+
     def _finish(self, overflow: bool) -> bool:
         """Serve rounds until all have come, run the last, and say if any rank had overflowed."""
         replica = self.replica
         own = StepReport(digests=replica.step_digests(), overflow=overflow)
-        reports = replica.barrier.wait(replica.number, lambda: self._own_report(own))
+        reports = self._wait(lambda: self._own_report(own))
         replica.review(report.content.digests for report in reports)
         differing = self._differing() if len({r.content.results for r in reports}) > 1 else 0
         try:

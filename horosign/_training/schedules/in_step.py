@@ -62,13 +62,14 @@ class InStep(Schedule[Vote]):
             self.cast_all(as_zeros=bool(zeroed))
             for ballots in vote.buckets:
                 ballots.send()
-            own = StepReport(used=own.used, nonfinite=first_nonfinite(vote.buckets), zeroed=zeroed)
+            nonfinite = replica.voters.blame(first_nonfinite(vote.buckets))
+            own = StepReport(used=own.used, nonfinite=nonfinite, zeroed=zeroed)
             reports = self._exchange(own)
-        if not skips.enact(decision.ruling, replica.members):
+        if not skips.enact(decision.ruling, replica.voters.audience):
             return False
         for entry, verdict in vote.commit(decision.used):
             is_sparse = entry.index in sparse
-            entry.parameter.grad = verdict.to_sparse(sparse[entry.index]) if is_sparse else verdict
+            entry.gradient = verdict.to_sparse(sparse[entry.index]) if is_sparse else verdict
         if vote.plan.prune(decision.used):
             vote.make_buckets()
         return True
@@ -96,7 +97,7 @@ class InStep(Schedule[Vote]):
             stale=stale,
             outdated=outdated,
             loaded=vote.must_zero_carry,
-            nonfinite=first_nonfinite(vote.buckets),
+            nonfinite=self.replica.voters.blame(first_nonfinite(vote.buckets)),
             overflow=scaling is not None and scaling.overflowed(),
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from horosign import _log
+from horosign import _torch
 from horosign._errors import MismatchError
 from horosign._torch import Scaling
 from horosign._training import checks
@@ -23,6 +23,7 @@ from horosign._training.weights.local import LocalWeights, Momenta
 from horosign.optim._bucket import first_nonfinite
 from horosign.optim._nonfinite import Skips, rule_on_distance
 from horosign.optim._parameters import select
+from horosign.optim._shards import own_shard, sharded_like
 
 _FLUSH_WAVES = 4  # A flush has this share of the model in flight, which bounds its buffers.
 
@@ -60,7 +61,7 @@ class LocalSchedule(Deferred[Reducer[Any]]):
     def mode(self) -> str:
         size = "32 bits" if self._choice.bits == 32 else "1.25 bits"
         return (
-            f"steps alone, and exchanges each weight over {self.replica.members.size} rank(s) "
+            f"steps alone, and exchanges each weight over {self.replica.voters} "
             f"once in {self._turns} step(s), at {size}"
         )
 
@@ -118,9 +119,9 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         self._rule_on(nonfinite)
 
     def _send(self, spell: _Spell, turn: int, flushes: bool) -> str:
-        """Returns the name of a parameter that was not finite, if any."""
+        """Returns the place of a parameter that was not finite, if any."""
         parts = spell.distances.measure(turn)
-        if nonfinite := first_nonfinite(parts):
+        if nonfinite := self.replica.voters.blame(first_nonfinite(parts)):
             for part in parts:
                 part.abstain()
             self._restart(spell)
@@ -137,13 +138,13 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         for state in self.replica.optimizer.state.values():
             for value in state.values() if isinstance(state, dict) else ():
                 if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-                    value.nan_to_num_(0, 0, 0)
+                    _torch.local(value).nan_to_num_(0, 0, 0)
 
     def _rule_on(self, nonfinite: str) -> None:
-        restarts, rank = self._restarts, self.replica.session.rank
-        place = nonfinite and f"'{nonfinite}' on rank {rank}"
+        restarts, voters = self._restarts, self.replica.voters
         self.replica.skips.has_skipped |= bool(nonfinite)
-        restarts.enact(rule_on_distance(restarts.policy, restarts.in_a_row, place), _log.THIS_RANK)
+        ruling = rule_on_distance(restarts.policy, restarts.in_a_row, nonfinite, voters.who[:-1])
+        restarts.enact(ruling, voters.own_audience)
 
     def _take_in(self, spell: _Spell, leave: int, flushes: bool = False) -> None:
         """Take the outer steps of all that has been sent but the last `leave` turns."""
@@ -163,6 +164,7 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         if not self.replica.is_member:
             return
         self.attach(has_work=False)
+        self.begin_flush()
         if (spell := self._spell) is None:
             try:
                 meet_in_flush(self.replica, 0)
@@ -194,12 +196,15 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         return shared | {
             "warmup_steps_taken": self._warm_up.taken,
             "turn": self._turn,
-            "outer_momenta": {entry.index: momenta[entry.parameter] for entry in known},
+            "outer_momenta": {
+                e.index: sharded_like(e.parameter, momenta[e.parameter]) for e in known
+            },
         }
 
     def load_shared_state(self, shared: Mapping[str, Any]) -> None:
         super().load_shared_state(shared)
         entries, saved = self.replica.entries, shared.get("outer_momenta", {})
-        self._momenta = {entries[index].parameter: own for index, own in saved.items()}
+        pairs = ((entries[index].parameter, momentum) for index, momentum in saved.items())
+        self._momenta = {parameter: own_shard(parameter, momentum) for parameter, momentum in pairs}
         self._turn = shared.get("turn", 0) % self._turns
         self._warm_up.taken = shared.get("warmup_steps_taken", self._warm_up.taken)

@@ -59,11 +59,11 @@ class SharedWeights:
     def common(self, entry: Entry) -> torch.Tensor:
         """Any parameter's weight without the local step."""
         is_off = self.placed is not None and entry in self._planned
-        return self.shared(entry).to(entry.dtype) if is_off else entry.parameter
+        return self.shared(entry).to(entry.dtype) if is_off else entry.weight
 
     def exact(self, entry: Entry) -> torch.Tensor:
         """With no local step placed: the weight, or its master if it has one."""
-        return entry.parameter.detach()
+        return entry.weight.detach()
 
 
 MakeWeights = Callable[[Any], SharedWeights]  # From the reducer whose moves they take.

@@ -51,11 +51,11 @@ class LocalWeights(SharedWeights):
         return entry.exact_in(self._optimizer.state[entry.parameter])
 
     def common(self, entry: Entry) -> torch.Tensor:
-        return self._copies.get(entry, entry.parameter)
+        return self._copies.get(entry, entry.weight)
 
     def _show_shared(self) -> None:
         for entry in self.entries:
-            entry.parameter.data.copy_(self.shared(entry))
+            entry.weight.data.copy_(self.shared(entry))
         _torch.mark_changed([entry.parameter for entry in self.entries])
 
     def go_back(self) -> None:
@@ -68,7 +68,7 @@ class LocalWeights(SharedWeights):
     def take_off(self) -> Move | None:
         if self._own is not None:
             return None
-        self._own = [entry.parameter.detach().clone() for entry in self.entries]
+        self._own = [entry.weight.detach().clone() for entry in self.entries]
         self._show_shared()
         return Move((), (), 0)
 
@@ -77,7 +77,7 @@ class LocalWeights(SharedWeights):
         if self._own is None:
             return
         for entry, own in zip(self.entries, self._own, strict=True):
-            weight, shared = entry.parameter.data, self.shared(entry)
+            weight, shared = entry.weight.data, self.shared(entry)
             edited = weight != shared.to(entry.dtype)
             moved = torch.where(edited, weight + (own - shared), own)
             torch.where(edited, weight, shared, out=shared)

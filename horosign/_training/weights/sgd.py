@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch.optim.sgd import sgd
 
+from horosign import _torch
 from horosign._training.reducers.average import Averaging
 from horosign._training.reducers.base import Move
 from horosign._training.weights.base import SharedWeights
 from horosign.optim._parameters import Entry, select
+from horosign.optim._shards import sharded_like
 
 _OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
 _WAYS = ("foreach", "fused")
@@ -41,14 +43,14 @@ class SgdWeights(SharedWeights):
     def put_back(self, placed: Move) -> None:
         for entries, steps in zip(self._buckets, placed.values, strict=True):
             for entry in entries:
-                self.shared(entry).copy_(entry.parameter)
+                self.shared(entry).copy_(entry.weight)
                 if entry in steps:
-                    entry.parameter.add_(steps[entry])
+                    entry.weight.add_(steps[entry])
         self.placed = placed
 
     def _adopt(self, entry: Entry, step: torch.Tensor | None) -> torch.Tensor:
         """Take `step` off a weight, but for elements that were edited. Says if there were any."""
-        weight, shared = entry.parameter, self.shared(entry)
+        weight, shared = entry.weight, self.shared(entry)
         differs = weight != (shared if step is None else shared + step)
         weight.copy_(torch.where(differs, weight, shared, out=shared))
         return differs.any()
@@ -63,7 +65,8 @@ class SgdWeights(SharedWeights):
             states: list[Any] = [state_of[p] if group["momentum"] else {} for p in parameters]
             buffers = [state.get("momentum_buffer") for state in states]
             options: dict[str, Any] = {key: group.get(key) for key in _OPTIONS + _WAYS}
-            sgd(parameters, [means[entry] for entry in entries], buffers, **options)
+            gradients = [sharded_like(entry.parameter, means[entry]) for entry in entries]
+            sgd(parameters, gradients, buffers, **options)
             for state, buffer in zip(states, buffers, strict=True):
                 state["momentum_buffer"] = buffer
 
@@ -71,14 +74,15 @@ class SgdWeights(SharedWeights):
         self, entry: Entry, gradient: torch.Tensor | None, group: dict[str, Any]
     ) -> torch.Tensor:
         """What SGD would add to the weight, were this rank's gradient the average."""
-        parameter = entry.parameter
+        parameter = entry.weight
         direction = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
         if group["maximize"]:
             direction = -direction
         if group["weight_decay"]:
             direction = direction + group["weight_decay"] * parameter
         if momentum := group["momentum"]:
-            old = self._replica.optimizer.state[parameter].get("momentum_buffer")
+            old = self._replica.optimizer.state[entry.parameter].get("momentum_buffer")
+            old = None if old is None else _torch.local(old)
             new = (
                 direction if old is None else momentum * old + (1 - group["dampening"]) * direction
             )

@@ -1,4 +1,4 @@
-"""A checkpoint on disk: written whole or not at all, and believed only once it is checked."""
+"""A checkpoint's file: written whole or not at all, and believed only once it is checked."""
 
 from __future__ import annotations
 
@@ -55,11 +55,16 @@ def write_whole(path: Path, content: object) -> None:
         raise
     finally:
         partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
+    sync(path.parent)
+
+
+def sync(folder: Path) -> None:
+    """Or a power cut could undo a rename in it."""
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(folder)  # Or a power cut could undo the rename.
+        os.fsync(descriptor)
     finally:
-        os.close(folder)
+        os.close(descriptor)
 
 
 def check_whole(path: Path) -> None:

@@ -9,8 +9,14 @@ from typing import Any
 import torch
 
 from horosign._state.tensors import fingerprints, is_alias, storage_of
+from horosign.optim._shards import whole
 
 Fingerprints = dict[str, str]  # By key of a module's state_dict().
+
+
+def _fingerprints(tensors: Mapping[str, torch.Tensor]) -> Fingerprints:
+    """A sharded tensor's is that of the whole, which is gathered for a moment."""
+    return {key: fingerprints({key: whole(tensor)})[key] for key, tensor in tensors.items()}
 
 
 def leave_out(
@@ -37,7 +43,7 @@ def leave_out(
             for key, value in state.items()
             if any(is_alias(value, p) for p in frozen.get(id(storage_of(value)), ()))
         ]
-        left_out[name] = fingerprints({key: state.pop(key) for key in keys})
+        left_out[name] = _fingerprints({key: state.pop(key) for key in keys})
     return kept, left_out
 
 
@@ -45,7 +51,7 @@ def checked(name: str, module: torch.nn.Module, saved: Fingerprints) -> dict[str
     """The entries of `module` that a file left out, if they are what it was saved beside."""
     state = module.state_dict()
     tensors = {key: state[key] for key in saved if isinstance(state.get(key), torch.Tensor)}
-    own = fingerprints(tensors)
+    own = _fingerprints(tensors)
     if wrong := [key for key in saved if own.get(key) != saved[key]]:
         raise ValueError(
             f"its {name}= was saved with trainable_only=True, and {len(wrong)} of the {len(saved)} "

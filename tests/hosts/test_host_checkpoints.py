@@ -1,0 +1,263 @@
+"""Each host saves on its own disk, which is the folder `own`."""
+
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import horosign as hs
+from horosign._state.checkpoints import by_host, folder
+from hosted import (
+    SHAPES,
+    Weights,
+    assert_equal,
+    assert_replicas_equal,
+    on_hosts,
+    sharded,
+    train,
+    warnings_of,
+    whole,
+    wrap,
+)
+
+SHARDABLE = [shape for shape in SHAPES if shape]
+PATH = "own/run"
+RECIPES = [
+    ("SignAdamW", {"exchange": "sharded"}),
+    ("SignMuon", {"schedule": "Delayed(1)"}),
+    ("AdamW", {"schedule": "Local(3, 0.8, 0.6)"}),
+    ("AdamW", {}),
+]
+
+
+def made(is_sharded, name="SignAdamW", seed=7, dtype=torch.float32, **options):
+    model = Weights(SHARDABLE, dtype, seed)
+    model = sharded(model) if is_sharded else model
+    return model, wrap(model, name, **options)
+
+
+def resumes_exactly(is_sharded):
+    for name, options in [*RECIPES, ("Signum", {"dtype": torch.bfloat16})]:
+        model, optimizer = made(is_sharded, name, **options)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        train(model, optimizer, range(4))
+        scheduler.step()
+        torch.manual_seed(hs.rank())
+        hs.save_checkpoint(PATH, model, optimizer, scheduler=scheduler, rank=hs.rank())
+        drawn = torch.rand(3)
+        again, resumed = made(is_sharded, name, seed=8, **options)
+        other = torch.optim.lr_scheduler.ExponentialLR(resumed, 0.5)
+        assert hs.load_checkpoint(PATH, again, resumed, scheduler=other) == {"rank": hs.rank()}
+        assert torch.equal(torch.rand(3), drawn) and other.last_epoch == 1
+        for pair in ((model, optimizer), (again, resumed)):
+            train(*pair, range(4, 9))
+            pair[1].flush()
+        assert_equal(whole(again), whole(model))
+        assert len(os.listdir(PATH)) == 1
+
+
+@on_hosts((2, 2), (3, 1), (2, 2, 2))
+def test_a_run_resumes_exactly_with_no_shared_disk():
+    resumes_exactly(is_sharded=False)
+
+
+@on_hosts((2, 2))
+def test_a_sharded_run_resumes_exactly_with_no_shared_disk():
+    resumes_exactly(is_sharded=True)
+    assert len(list(Path(PATH).glob(f"*/host-{hs.cross_rank()}/*.distcp"))) == 2
+
+
+@on_hosts((2, 2))
+def test_hosts_may_share_a_disk():
+    model, optimizer = made(is_sharded=True)
+    hs.save_checkpoint("run", Weights())  # A file, whose name the folder then takes.
+    for step in range(2):
+        train(model, optimizer, [step])
+        hs.save_checkpoint("run", model, optimizer, step=step)
+    assert hs.load_checkpoint("run", model, optimizer) == {"step": 1}
+    assert sorted(path.name for path in Path("run").glob("*/*")) == ["host-0", "host-1"]
+
+
+def moments(model, optimizer, name="exp_avg"):
+    """The host's, in the order of the elements."""
+    found = []
+    for state in optimizer.state_dict()["state"].values():
+        own = state.get(name, torch.empty(0))
+        own = own.full_tensor() if hasattr(own, "full_tensor") else own
+        parts = hs.allgather_object(own.flatten())[hs.rank() - hs.local_rank() :]
+        found.append(torch.cat(parts[: hs.local_size() if "held_elements" in state else 1]))
+    return found
+
+
+def save_a_run(is_sharded, name, voters="hosts"):
+    model, optimizer = made(is_sharded, name, voters=voters)
+    # The same on all ranks, so that it makes no difference whose state a host takes.
+    train(model, optimizer, range(3), ranks=[0])
+    hs.save_checkpoint(PATH, model, optimizer, step=3)
+
+
+def go_on(is_sharded, name, voters="hosts"):
+    model, optimizer = made(is_sharded, name, seed=8, voters=voters)
+    assert hs.load_checkpoint(PATH, model, optimizer) == {"step": 3}
+    train(model, optimizer, range(3, 5), ranks=[0])
+    twin, unbroken = made(False, name, voters="ranks")
+    train(twin, unbroken, range(5), ranks=[0])
+    torch.testing.assert_close(whole(model), whole(twin), rtol=0, atol=1e-6)
+    torch.testing.assert_close(moments(model, optimizer), moments(twin, unbroken))
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("SignAdamW", ((2, 2), False), ((3, 1), False)),
+        ("SignMuon", ((3, 1), False), ((2,), False)),
+        ("SignAdamW", ((2,), False), ((2, 2, 2), True)),
+        ("SignAdamW", ((3, 3), True), ((2, 2, 2), True)),
+        ("AdamW", ((2, 2), True), ((3,), True)),
+        ("SignMuon", ((2, 2), True), ((1, 2), False)),
+        ("SignAdamW", ((2, 2), False), ((2, 1), False, "ranks")),
+        ("SignAdamW", ((2, 1), False, "ranks"), ((2, 2), False)),
+        ("AdamW", ((1, 1), False, "ranks"), ((2, 2), True)),
+    ],
+    ids=str,
+)
+def test_it_loads_on_other_ranks_hosts_and_voters(cluster, name, before, after):
+    for function, (layout, is_sharded, *voters) in ((save_a_run, before), (go_on, after)):
+        options = dict(zip(["voters"], voters, strict=False))
+        cluster.run(layout, function, is_sharded=is_sharded, name=name, **options)
+
+
+def die_while_saving(victim, where, is_sharded):
+    model, optimizer = made(is_sharded)
+    train(model, optimizer, range(2))
+    hs.save_checkpoint(PATH, model, optimizer, step=2)
+    train(model, optimizer, [2])
+
+    def die(*_):
+        time.sleep(0.5)  # The other host gets as far as it can.
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if hs.rank() == victim:
+        setattr(folder, where, die)
+    hs.save_checkpoint(PATH, model, optimizer, step=3)
+
+
+def resume_after_the_kill(step, is_sharded):
+    model, optimizer = made(is_sharded, seed=8)
+    assert warnings_of(lambda: hs.load_checkpoint(PATH, model, optimizer)) == []
+    assert hs.load_checkpoint(PATH, model, optimizer) == {"step": step}
+    twin, unbroken = made(is_sharded)
+    train(model, optimizer, range(step, 5))
+    train(twin, unbroken, range(5))
+    assert_equal(whole(model), whole(twin))
+    hs.save_checkpoint(PATH, model, optimizer)
+    assert len(os.listdir(PATH)) == 1
+
+
+@pytest.mark.parametrize(
+    ("victim", "where", "step", "is_sharded"),
+    [
+        (3, "checksum", 2, True),
+        (2, "seal", 2, False),
+        (0, "seal", 2, True),
+        (2, "keep_only", 3, False),
+    ],
+)
+def test_a_kill_while_saving_leaves_a_step_that_all_hosts_have(
+    cluster, victim, where, step, is_sharded
+):
+    ranks = cluster.start(
+        (2, 2), die_while_saving, victim=victim, where=where, is_sharded=is_sharded
+    )
+    assert [rank.wait() for rank in ranks] == [
+        -signal.SIGKILL if n == victim else 1 for n in range(4)
+    ]
+    cluster.run((2, 2), resume_after_the_kill, step=step, is_sharded=is_sharded)
+
+
+@pytest.mark.parametrize(
+    ("sights", "chosen"),
+    [
+        ([{"save-9-a": (2, [0]), "save-10-b": (2, [0])}, {"save-9-a": (2, [1])}], "save-9-a"),
+        ([{"save-10-b": (2, [0])}, {"save-9-a": (2, [1]), "save-10-b": (2, [1])}], "save-10-b"),
+        ([{"save-10-b": (2, [0])}, {"save-3-c": (1, [0])}], "save-10-b"),
+        ([{"save-9-a": (3, [0]), "save-10-b": (3, [0])}, {}], "save-10-b"),
+    ],
+)
+def test_the_newest_whole_save_counts_and_no_leftover(sights, chosen):
+    assert by_host.newest(sights) == chosen
+
+
+@on_hosts((2, 2))
+def test_a_bad_checkpoint_is_refused_on_all_ranks_and_nothing_changes():
+    for is_sharded in (False, True):
+        model, optimizer = made(is_sharded)
+        with pytest.raises(FileNotFoundError):
+            hs.load_checkpoint("own/missing", model, optimizer)
+        with pytest.raises(FileNotFoundError, match="on rank 0"):
+            hs.save_checkpoint("own/missing/run", model, optimizer)
+        with pytest.raises(ValueError, match="odd= holds something"):
+            hs.save_checkpoint(PATH, model, optimizer, odd=Path())
+        train(model, optimizer, range(2))
+        hs.save_checkpoint(PATH, model, optimizer)
+        other = Weights([*SHARDABLE[:-1], (41, 33)])
+        other = sharded(other) if is_sharded else other
+        with pytest.raises(ValueError, match=r"shape \[40, 33\], not \[41, 33\]"):
+            hs.load_checkpoint(PATH, other, wrap(other, "SignAdamW"))
+        train(model, optimizer, [2])
+        before = [tensor.clone() for tensor in whole(model)]
+        if hs.rank() == 2:
+            victim = max(Path(PATH).glob("*/*/*"), key=lambda path: path.stat().st_size)
+            data = bytearray(victim.read_bytes())
+            data[len(data) // 2] ^= 1
+            victim.write_bytes(data)
+        with pytest.raises(ValueError, match=r"host-1/.* is missing, truncated or damaged"):
+            hs.load_checkpoint(PATH, model, optimizer)
+        assert_equal(whole(model), before)
+        if hs.rank() == 2:
+            shutil.rmtree(victim.parent)
+        (text,) = warnings_of(lambda m=model, o=optimizer: hs.load_checkpoint(PATH, m, o))
+        assert "not every host has its own part" in text
+        train(model, optimizer, [2])
+        assert_replicas_equal(model)
+
+
+@on_hosts((2, 2))
+def test_frozen_shards_can_be_left_out():
+    def adapted(seed):
+        model = Weights([(400, 50), (9,)], seed=seed)
+        model.all[0].requires_grad_(False)
+        return sharded(model), wrap(model, "SignAdamW")
+
+    model, optimizer = adapted(7)
+    train(model, optimizer, range(2))
+    hs.save_checkpoint(PATH, model, optimizer, trainable_only=True)
+    assert sum(path.stat().st_size for path in Path(PATH).glob("*/*/*")) < 400 * 50 * 4
+    again, resumed = adapted(7)
+    hs.load_checkpoint(PATH, again, resumed)
+    assert_equal(whole(again), whole(model))
+    with pytest.raises(ValueError, match="frozen weights differ"):
+        hs.load_checkpoint(PATH, *adapted(8))
+
+
+@on_hosts((2, 2))
+def test_a_rank_takes_its_own_state_dict_and_refuses_anothers():
+    model, optimizer = made(False, "Signum")
+    train(model, optimizer, range(2))
+    again, resumed = made(False, "Signum")
+    again.load_state_dict(model.state_dict())
+    resumed.load_state_dict(optimizer.state_dict())
+    hs.broadcast_optimizer_state(resumed, 0)
+    for pair in ((model, optimizer), (again, resumed)):
+        train(*pair, range(2, 4))
+    assert_equal(whole(again), whole(model))
+    _, fresh = made(False, "Signum")
+    with pytest.raises(ValueError, match="only its share"):
+        hs.broadcast_optimizer_state(optimizer if hs.rank() == 0 else fresh, 0)
+    resumed.load_state_dict(hs.allgather_object(optimizer.state_dict())[hs.rank() ^ 1])
+    with pytest.raises(ValueError, match=r"elements \d+ to \d+ alone.*hs.load_checkpoint"):
+        train(again, resumed, [4])
