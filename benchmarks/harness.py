@@ -25,13 +25,13 @@ _MARK = "RESULT "
 _LIMIT_SECONDS = 1800
 
 
-def run_ranks(script: str, where: int | Cluster, *arguments: str) -> list[Any]:
-    """Run `script` on that many ranks here, or on one a host. Returns what it gave to `emit`."""
+def run_ranks(script: str, where: int | Cluster, *arguments: str, slots: int = 1) -> list[Any]:
+    """Run `script` on that many ranks here, or on `slots` a host. Returns what it emits."""
     program = [sys.executable, script, "--rank", *arguments]
     if isinstance(where, int):
         command = [sys.executable, "-m", "horosignrun", "-np", str(where), *program]
     else:
-        command = where.horosignrun(program)
+        command = where.horosignrun(program, slots=slots)
     return _results(command, {})
 
 

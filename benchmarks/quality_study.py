@@ -40,7 +40,9 @@ class Study:
         drawn = torch.randperm(choices, generator=generator)[: task.steps * task.batch_size]
         return list(drawn.view(task.steps, hs.size(), -1)[:, hs.rank()])
 
-    def measure(self, contender: Contender, tuning: Tuning, seed: int) -> Run:
+    def measure(
+        self, contender: Contender, tuning: Tuning, seed: int, voters: Any = "ranks"
+    ) -> Run:
         task, outer = self.task, (contender.outer_lr, contender.outer_momentum)
         torch.manual_seed(seed)
         model = self.model()
@@ -48,6 +50,7 @@ class Study:
             common.build(contender.optimizer, model, tuning.lr),
             model.named_parameters(),
             exchange=contender.exchange,
+            voters=voters,
             schedule=hs.Local(contender.local, *outer, bits=contender.bits)
             if contender.local
             else None,

@@ -59,10 +59,10 @@ class Replay(torch.nn.Module):
     def __init__(self, weights: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.weights = torch.nn.ParameterList(weights)
-        self._layers = list(zip(self.weights, gradients, strict=True))
+        self._gradients = gradients
 
     def forward(self, carried: torch.Tensor) -> torch.Tensor:
-        for weight, gradient in self._layers:
+        for weight, gradient in zip(self.weights.parameters(), self._gradients, strict=True):
             carried = _Layer.apply(carried, weight, gradient)  # type: ignore[no-untyped-call]
         return carried
 

@@ -20,6 +20,7 @@ examples: demo
 	horosignrun -np 4 python examples/fashion_mnist.py
 	horosignrun -np 2 python examples/custom_rule.py
 	horosignrun -np 2 python examples/gan.py
+	torchrun --nproc-per-node 2 examples/sharded.py
 	horosignrun -np 7 python examples/byzantine.py --faults invert invert invert
 
 finetune: build tools

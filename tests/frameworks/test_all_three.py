@@ -43,6 +43,24 @@ def test_two_hosts_send_only_ballots_and_resume_exactly(apart, framework, schedu
         assert_same_weights(first, second)
 
 
+def test_hosts_vote_and_resume_exactly_or_on_other_ranks(apart, framework):
+    first, second = apart.where
+    apart.where, apart.variables = [first, first, second, second], {"VOTERS": "hosts"}
+    whole, steps = apart(framework), STEPS // 2
+    assert_shared_out(whole, SAMPLES)
+    ballots = whole[0]["trainable"] / 8 * steps
+    payloads = [own["sent"].bytes_sent - own["sent"].control_bytes_sent for own in whole]
+    assert [round(sent / ballots, 1) for sent in payloads] == [1, 0, 1, 0]
+    # Four pairs of ranks find each other across the link, where two hosts of one rank have one.
+    assert second.tx_bytes() <= 1.1 * ballots + 4 * OTHER_BYTES
+    resume = FIRST_CHECKPOINT[framework].replace("-6", "-3")
+    for resumed in apart(framework, resume=resume):
+        assert_same_weights(whole[0], resumed)
+    fewer = apart(framework, where=[first, first, second], resume=resume)
+    assert_same_weights(fewer[0], fewer[2])
+    assert fewer[0]["samples"] and "Warning: horosign" not in apart.err[0]
+
+
 def test_averaging_gives_the_weights_of_ddp(run, framework):
     settings = {"optimizer": "sgd", "seeds_differ": True, "dropout": 0, **ON_CPU[framework]}
     settings |= {} if framework == "trainer" else {"norm": True}

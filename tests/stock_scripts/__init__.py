@@ -28,7 +28,8 @@ def rank():
 
 
 def options_for(schedule):
-    return {"schedule": SCHEDULES[schedule]} if schedule else {}
+    voters = {"voters": os.environ["VOTERS"]} if "VOTERS" in os.environ else {}
+    return voters | ({"schedule": SCHEDULES[schedule]} if schedule else {})
 
 
 def optimizer_for(name, model, wrapped=False):

@@ -88,7 +88,8 @@ def main(
     model = (Adversaries if manual else Regression)(
         record, lambda own: common.optimizer_for(optimizer, own, wrapped), norm, dropout, overflow
     )
-    changed = HorosignStrategy(**common.options_for(schedule)) if schedule else "horosign"
+    options = common.options_for(schedule)
+    changed = HorosignStrategy(**options) if options else "horosign"
     best = {"monitor": "worse"} if keep > 0 else {}
     callbacks = [ModelCheckpoint("out", "{epoch}", save_top_k=keep, **best)]
     scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)

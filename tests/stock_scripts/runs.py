@@ -29,10 +29,10 @@ def records_in(folder, ranks):
 
 
 class Runs:
-    """Jobs in `folder`: on `where` ranks here, or on each of some hosts."""
+    """Jobs in `folder`: on `where` ranks here, or on a list of hosts."""
 
     def __init__(self, folder, where=2):
-        self.folder, self.where = folder, where
+        self.folder, self.where, self.variables = folder, where, {}
 
     def _start(self, job, source, where, variables):
         is_here = isinstance(where, int)
@@ -45,9 +45,9 @@ class Runs:
                 rank,
                 len(hosts),
                 host,
-                LOCAL_RANK=rank * is_here,
-                LOCAL_WORLD_SIZE=len(hosts) if is_here else 1,
-                GROUP_RANK=0 if is_here else rank,
+                LOCAL_RANK=hosts[:rank].count(host),
+                LOCAL_WORLD_SIZE=hosts.count(host),
+                GROUP_RANK=list(dict.fromkeys(hosts)).index(host),
                 GLOO_SOCKET_IFNAME="lo" if is_here else namespaces.INTERFACE,
                 **QUIET | variables,
             )
@@ -59,7 +59,7 @@ class Runs:
         for old in self.folder.glob("process*"):
             old.unlink()
         with by_hand.Job(self.folder, PRELOAD) as job:
-            ranks = self._start(job, source, where or self.where, variables)
+            ranks = self._start(job, source, where or self.where, self.variables | variables)
             ends = [end(rank) for rank in ranks]
         self.out, self.err = [rank.out for rank in ranks], [rank.err for rank in ranks]
         return ends
