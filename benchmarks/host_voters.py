@@ -32,6 +32,7 @@ from workloads import Replay, random_tensors, resnet50, train_step
 
 TURNS = {1000: 7, 100: 3}  # By Mbit/s.
 LAYERS = 16  # That FSDP2 gathers and reduces one at a time, so that it can overlap them.
+M_MMAP_THRESHOLD = -3
 PEERS = "DDP fp16", "hybrid-sharded FSDP2, fp16 gradients"
 OURS = 'Signum, voters="hosts"'
 RECIPES = {
@@ -120,8 +121,10 @@ def _resident() -> float:
 
 
 def memory_on_rank(voters: Any, way: str, folder: str) -> None:
+    # Otherwise glibc carves tensors out of its heap, and the peak is that of the heap's holes.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 17)
     with torch.device("meta"):
-        model = language_model.Transformer(width=1024, layers=8)
+        model = language_model.Transformer(width=768, layers=24)
     if way == "sharded":
         _sharded(model, model.blocks, mesh=hs.host_mesh("cpu"))
     model.to_empty(device="cpu")
@@ -174,20 +177,16 @@ def loss_on_rank(voters: Any, seeds: str) -> None:
 
 def loss(hosts: namespaces.Cluster) -> None:
     run = functools.partial(run_ranks, __file__, hosts, "loss")
-    two, by_host, by_rank = (
-        run("ranks", "3"),
-        run("hosts", "1", slots=8),
-        run("ranks", "1", slots=8),
-    )
+    two, sixteen = run("ranks", "3"), run("hosts", "1", slots=8)
     print_table(
-        ["Held-out loss", "2 ranks (range of 3 seeds)", "16 ranks as 2 hosts", "16 as 16 voters"],
+        ["Held-out loss", "2 ranks (range of 3 seeds)", "16 ranks on 2 hosts"],
         (
             [
                 name,
                 f"{few[0]:.3f} ({min(few):.3f} to {max(few):.3f})",
-                *(f"{own:.3f} ({own / few[0] - 1:+.1%})" for (own,) in others),
+                f"{many:.3f} ({many / few[0] - 1:+.1%})",
             ]
-            for name, few, *others in zip(RECIPES, two, by_host, by_rank, strict=True)
+            for name, few, (many,) in zip(RECIPES, two, sixteen, strict=True)
         ),
     )
 

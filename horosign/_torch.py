@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import gc
 import inspect
@@ -134,6 +135,27 @@ def is_dtensor(tensor: object) -> bool:
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor, in its own memory. Any other tensor is whole here."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def holds_shards(thing: object) -> bool:
+    """Whether this is a module or an optimizer of FSDP2's, even while its weights are gathered."""
+    if isinstance(thing, torch.optim.Optimizer):
+        return any(is_dtensor(p) for group in thing.param_groups for p in group["params"])
+    modules = thing.modules() if isinstance(thing, torch.nn.Module) else ()
+    return any(hasattr(type(module), "_get_fsdp_state") for module in modules)
+
+
+def sharded_like(like: Any, shard: torch.Tensor) -> torch.Tensor:
+    """This rank's `shard` as a part of a tensor like `like`. If that is plain, so is the result.
+
+    `DTensor.from_local` would move a shard that is kept on the CPU to the mesh's GPU.
+    """
+    if not is_dtensor(like):
+        return shard
+    meta = like._spec.tensor_meta._replace(dtype=shard.dtype)
+    spec = dataclasses.replace(like._spec, tensor_meta=meta)
+    sharded: torch.Tensor = type(like)(shard.detach(), spec, requires_grad=False)
+    return sharded
 
 
 def drop_gathered_weights() -> None:

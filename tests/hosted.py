@@ -10,6 +10,7 @@ names, and runs in a folder that all ranks share; each host also has a disk `own
 import functools
 import inspect
 import warnings
+import zlib
 
 import pytest
 import torch
@@ -75,7 +76,7 @@ def sharded(model, **options):
 
 def _gradient(parameter, *seed):
     """Their means over up to 5 ranks are exact."""
-    generator = torch.Generator().manual_seed(hash(seed) % 2**32)
+    generator = torch.Generator().manual_seed(zlib.crc32(repr(seed).encode()))
     return torch.randint(-2, 3, parameter.shape, generator=generator).to(parameter.dtype) * 60 / 64
 
 

@@ -96,6 +96,7 @@ def _reopen(old: Session, fault: HorosignError | None) -> list[int]:
             if not least:
                 raise
             is_broken = True
+    current().has_host_voters = old.has_host_voters
     places = {rank: place for place, rank in enumerate(living)}
     for process_set, number, ranks in sets:
         if number:

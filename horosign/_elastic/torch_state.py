@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from horosign import _torch
 from horosign._collectives.objects import broadcast_object
 from horosign._elastic.progress import Progress, deferred_schedule
 from horosign._elastic.sampler import ElasticSampler
@@ -89,6 +90,12 @@ class TorchState(ObjectState):
         super().__init__(broadcast_object, rank, model=model, optimizer=optimizer, **kwargs)
 
     def _keeper(self, value: object) -> Keeper | None:
+        if _torch.holds_shards(value):
+            raise ValueError(
+                "elastic.run cannot recover a model that FSDP2 has sharded, whose ranks may wait "
+                "in torch.distributed where no fault reaches them; save with hs.save_checkpoint, "
+                "and let the launcher's --max-restarts start the job again"
+            )
         if isinstance(value, torch.nn.Module):
             return _ModuleKeeper(value)
         if isinstance(value, torch.optim.Optimizer):

@@ -6,8 +6,6 @@ import enum
 import functools
 from typing import Any, NamedTuple
 
-import torch
-
 from horosign._errors import HorosignError
 from horosign._job.process_sets import ProcessSet, resolve
 from horosign._job.reports import share
@@ -49,9 +47,7 @@ class Hosts(NamedTuple):
             )
 
     def require_own_mesh(self, name: str, sharded: Any) -> None:
-        # torch.distributed keeps its numbers when the job loses a host.
-        shift = self.mates[self.place] - torch.distributed.get_rank()
-        if (mesh := (sharded.device_mesh.mesh + shift).tolist()) != self.mates:
+        if (mesh := sharded.device_mesh.mesh.tolist()) != self.mates:
             raise ValueError(
                 f"{name} is sharded over the ranks {mesh}, but {self.names[self.position]} has "
                 f"{self.mates}. A mesh that spans hosts sends whole weights and gradients between "

@@ -22,7 +22,6 @@ from horosign._state.undo import all_or_nothing, undo_for
 from horosign._training.schedules.deferred import flush_all
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._parameters import HELD
-from horosign.optim._shards import sharded_like
 
 
 def _describe_root(root_rank: int, members: Members) -> dict[str, object]:
@@ -138,7 +137,7 @@ def _load(
                     roots.pop(key, None)
                 roots.update({k: v for k, v in own.items() if k not in ("master", "step")})
     for (parameter, roots), keys in zip(states_in(state_dict, optimizer), sharded, strict=False):
-        roots.update({key: sharded_like(parameter, roots[key]) for key in keys})
+        roots.update({key: _torch.sharded_like(parameter, roots[key]) for key in keys})
     load_unconverted(optimizer, state_dict, known)
 
 

@@ -35,11 +35,6 @@ def states_in(
     ]
 
 
-def has_spans(state_dict: dict[str, Any]) -> bool:
-    """Whether it is one rank's share of its host's state."""
-    return any(isinstance(own, dict) and HELD in own for own in state_dict["state"].values())
-
-
 def join_spans(
     optimizer: torch.optim.Optimizer,
     state_dict: dict[str, Any],
@@ -50,12 +45,18 @@ def join_spans(
 
     The first step then drops what is not this rank's.
     """
+    states = states_in(state_dict, optimizer)
+    held = {p: state[HELD] for p, state in states if isinstance(state, dict) and HELD in state}
     reducer = optimizer._driver.reducer if isinstance(optimizer, Wrapper) else None
-    if not has_spans(state_dict) or (isinstance(reducer, Vote) and reducer.sharers == ranks):
+    if isinstance(reducer, Vote) and reducer.sharers == ranks:
+        reducer.replica.refresh()
+        orders = {entry.parameter: entry.order for entry in reducer.replica.entries}
+        held = {p: own for p, own in held.items() if own[2:] != orders[p]}
+    if not held:
         return
     every = [dict(states_in(own, optimizer)) for own in mates]
-    for parameter, state in states_in(state_dict, optimizer):
-        whole = joined([states[parameter] for states in every], parameter.shape)
+    for parameter, state in states:
+        whole = joined([own[parameter] for own in every], parameter.shape)
         state.clear()
         state.update(whole)
 

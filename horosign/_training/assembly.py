@@ -72,6 +72,10 @@ def _refuse_what_cannot_be(
         raise ValueError(
             f"schedule is {choice!r}; pass hs.Local(steps), hs.Delayed(), hs.Async() or None"
         )
+    if voters.is_sharded and options.op not in (Average, MajorityVote):
+        raise ValueError(
+            f"FSDP2 takes the mean of a host's gradients, which does not fit {pair}; leave out op"
+        )
     if carries and options.abstain:
         raise ValueError(
             f"{name}'s carry already repays the votes of zeros, so it takes no abstain=True"

@@ -109,7 +109,7 @@ class OptimizerBase(torch.optim.Optimizer):
         for key, parameter in self._by_key(state_dict):
             if _torch.is_dtensor(parameter) and (state := state_dict["state"].get(key)):
                 names = state.keys() & {*self.state_names, "master"}
-                sharded = {name: _shards.sharded_like(parameter, state[name]) for name in names}
+                sharded = {name: _torch.sharded_like(parameter, state[name]) for name in names}
                 state_dict["state"][key] = state | sharded
         return state_dict
 

@@ -54,7 +54,7 @@ def directions(
         else:
             torch.lerp(momentum, gradient, 1 - kept, out=own)
         if entry.is_shard:
-            matrix.copy_(_shards.whole(_shards.sharded_like(entry.parameter, own)).reshape(shape))
+            matrix.copy_(_shards.whole(_torch.sharded_like(entry.parameter, own)).reshape(shape))
     return [
         _shards.own_shard(entry.parameter, matrix.view(entry.parameter.shape)).mul_(
             float(groups[entry.group]["gain"]) * math.sqrt(max(shape))

@@ -78,7 +78,7 @@ class Entry:
     @gradient.setter
     def gradient(self, gradient: torch.Tensor) -> None:
         if gradient is not self.gradient:
-            self.parameter.grad = _shards.sharded_like(self.parameter, gradient)
+            self.parameter.grad = _torch.sharded_like(self.parameter, gradient)
 
     def adopt(self, state: dict[str, Any], names: Sequence[str]) -> None:
         """Take over the tensors by those `names` in its `state`, which may have been loaded."""
@@ -87,7 +87,8 @@ class Entry:
             raise ValueError(
                 f"the state of '{self.name}' is of its elements {first} to {last} alone, as one "
                 'rank held them under voters="hosts"; load each rank\'s own state_dict(), or use '
-                "hs.save_checkpoint and hs.load_checkpoint, which serve any number of ranks"
+                "hs.save_checkpoint and hs.load_checkpoint, which serve any number of ranks, and a "
+                "model that has changed its memory format or its groups"
             )
         state.pop(HELD, None)
 

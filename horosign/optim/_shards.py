@@ -14,16 +14,6 @@ def is_supported(tensor: Any) -> bool:
     return [type(placement) for placement in tensor.placements] == [Shard]
 
 
-def sharded_like(like: Any, shard: torch.Tensor) -> torch.Tensor:
-    """This rank's `shard` as a part of a tensor like `like`. If that is plain, so is the result."""
-    if not _torch.is_dtensor(like):
-        return shard
-    from torch.distributed.tensor import DTensor
-
-    where = like.device_mesh, like.placements
-    return DTensor.from_local(shard.detach(), *where, shape=like.shape, stride=like.stride())
-
-
 def whole(tensor: Any) -> torch.Tensor:
     """Every rank of its mesh calls it."""
     found: torch.Tensor = tensor.full_tensor() if _torch.is_dtensor(tensor) else tensor

@@ -11,7 +11,7 @@ class Cluster:
     def __init__(self, hosts, job):
         self.hosts, self.job = hosts, job
 
-    def start(self, layout, function, variables=None, **arguments):
+    def start(self, layout, function, /, variables=None, **arguments):
         """A job of its own, on the same disks as the last."""
         self.job.port = namespaces.unused_port()
         where = [

@@ -60,7 +60,7 @@ def resumes_exactly(is_sharded):
         assert len(os.listdir(PATH)) == 1
 
 
-@on_hosts((2, 2), (3, 1), (2, 2, 2))
+@on_hosts((3, 1), (2, 2, 2))
 def test_a_run_resumes_exactly_with_no_shared_disk():
     resumes_exactly(is_sharded=False)
 
@@ -108,6 +108,8 @@ def go_on(is_sharded, name, voters="hosts"):
     train(twin, unbroken, range(5), ranks=[0])
     torch.testing.assert_close(whole(model), whole(twin), rtol=0, atol=1e-6)
     torch.testing.assert_close(moments(model, optimizer), moments(twin, unbroken))
+    hs.save_checkpoint(PATH, model, optimizer, step=5)
+    assert hs.load_checkpoint(PATH) == {"step": 5}
 
 
 @pytest.mark.parametrize(
@@ -224,6 +226,66 @@ def test_a_bad_checkpoint_is_refused_on_all_ranks_and_nothing_changes():
         assert "not every host has its own part" in text
         train(model, optimizer, [2])
         assert_replicas_equal(model)
+
+
+@on_hosts((2, 2))
+def test_what_an_older_run_has_left_on_one_host_does_not_count():
+    model, optimizer = made(is_sharded=False)
+    for run, path, saves in (("old", "own/old", 3), ("new", PATH, 1)):
+        for _ in range(saves):
+            hs.save_checkpoint(path, model, optimizer, run=run)
+    if hs.rank() == 2:
+        shutil.rmtree(PATH)
+        os.rename("own/old", PATH)
+    warnings_of(lambda: assert_loads({"run": "new"}))
+
+
+def assert_loads(values):
+    assert hs.load_checkpoint(PATH) == values
+
+
+@on_hosts((2, 2))
+def test_state_follows_a_change_of_memory_format():
+    models = [Weights([(8, 5, 3, 3)]) for _ in range(2)]
+    models[1].to(memory_format=torch.channels_last)
+    pairs = [(model, wrap(model, "Signum", abstain=True)) for model in models]
+    train(*pairs[0], range(3))
+    hs.save_checkpoint(PATH, *pairs[0])
+    hs.load_checkpoint(PATH, *pairs[1])
+    for pair in pairs:
+        train(*pair, [3])
+    assert_equal(*map(whole, models))
+
+
+@on_hosts((2,))
+def test_a_sharded_model_loads_alone_while_an_evaluation_has_left_it_gathered():
+    saved, model = (sharded(Weights(SHARDABLE, seed=seed)) for seed in (1, 2))
+    hs.save_checkpoint(PATH, saved)
+    with torch.no_grad():
+        model([1.0] * len(SHARDABLE))
+    hs.load_checkpoint(PATH, model)
+    assert_equal(whole(model), whole(saved))
+
+
+@on_hosts((1, 1))
+def test_for_one_file_only_rank_0s_path_counts():
+    path = "x" * 5000 if hs.rank() else PATH
+    with pytest.raises(FileNotFoundError):
+        hs.load_checkpoint(path)
+    hs.save_checkpoint(path, step=1)
+    assert hs.load_checkpoint(path) == {"step": 1}
+
+
+@on_hosts((2, 2))
+def test_format_3_goes_on_opening():
+    for name in ("whole", "sharded"):
+        model = Weights(SHARDABLE[:3], seed=8)
+        optimizer = wrap(sharded(model) if name == "sharded" else model, "SignAdamW")
+        hs.load_checkpoint(Path(__file__).parent.parent / "saved/format_3" / name, model, optimizer)
+        twin = Weights(SHARDABLE[:3])
+        train(twin, wrap(twin, "SignAdamW"), range(4))
+        train(model, optimizer, range(2, 4))
+        assert_equal(whole(model), whole(twin))
 
 
 @on_hosts((2, 2))

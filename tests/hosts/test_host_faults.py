@@ -13,7 +13,6 @@ from hosted import (
     assert_replicas_equal,
     gradients,
     on_hosts,
-    sharded,
     train,
     warnings_of,
     whole,
@@ -140,9 +139,9 @@ def test_a_death_is_named_on_every_host(cluster, name, schedule):
         rank.succeeds()
 
 
-def outlive_a_host(victim, is_sharded, schedule):
+def outlive_a_host(victim, schedule):
     model, first_rank = Weights([(5, 27), (700,)]), hs.rank()
-    optimizer = wrap(sharded(model) if is_sharded else model, "SignAdamW", schedule=schedule)
+    optimizer = wrap(model, "SignAdamW", schedule=schedule)
 
     @hs.elastic.run
     def run(state):
@@ -158,18 +157,14 @@ def outlive_a_host(victim, is_sharded, schedule):
     print(hs.size(), hs.local_size(), len(optimizer.agreement()))
 
 
-@pytest.mark.parametrize(
-    ("victim", "is_sharded", "schedule"),
-    [(3, False, None), (0, False, "Delayed()"), (2, True, None)],
-)
-def test_a_rank_that_dies_takes_its_hosts_vote_with_it(cluster, victim, is_sharded, schedule):
-    given = {"victim": victim, "is_sharded": is_sharded, "schedule": schedule}
+@pytest.mark.parametrize(("victim", "schedule"), [(3, None), (0, "Delayed()"), (2, "Local(2)")])
+def test_a_rank_that_dies_takes_its_hosts_vote_with_it(cluster, victim, schedule):
+    given = {"victim": victim, "schedule": schedule}
     ranks = cluster.start((2, 2, 2), outlive_a_host, {"HOROSIGN_MIN_NP": 4}, **given)
     for number, rank in enumerate(ranks):
         if number // 2 != victim // 2:
             assert rank.succeeds() == "4 2 4\n"
-    last = ranks[victim ^ 1].fails()
-    assert is_sharded or "the other hosts go on without this one" in last
+    assert "the other hosts go on without this one" in ranks[victim ^ 1].fails()
 
 
 def wrap_twice(voters):

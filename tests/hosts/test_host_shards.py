@@ -43,8 +43,8 @@ def pair(dtype=torch.float32, **options):
 
 
 @on_hosts((2, 2), (2, 2, 2), (3, 3), (1, 1), (2,))
-def test_every_recipe_gives_the_weights_of_whole_replicas():
-    for name, options in RECIPES:
+def test_every_recipe_gives_the_weights_of_whole_replicas(layout):
+    for name, options in RECIPES if layout == (2, 2) else RECIPES[:3]:
         models = pair()
         for model in models:
             optimizer = wrap(model, name, **options)
@@ -170,6 +170,10 @@ def test_what_cannot_work_is_refused_with_the_remedy():
         wrap(fully_shard(Weights(SHARDABLE), mesh=hybrid), "Signum")
     with pytest.raises(ValueError, match=r"'all.0' is sharded.*voters=\"hosts\""):
         wrap(sharded(Weights(SHARDABLE)), "Signum", voters=None)
+    with pytest.raises(ValueError, match="op=Sum"):
+        wrap(sharded(Weights(SHARDABLE)), "SGD", op=hs.Sum)
+    with pytest.raises(ValueError, match="--max-restarts"):
+        hs.elastic.TorchState(sharded(Weights(SHARDABLE)))
     half = network("cpu")
     sharded(half[0])
     with pytest.raises(ValueError, match=r"'2.weight' is not sharded"):

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 import horosign as hs
+import hosted
 from training import SIGN_OPTIMIZERS, build, normal, push, weights
 
 STEPS = 3
@@ -34,6 +35,15 @@ def format_2(folder):
     hs.save_checkpoint(folder / "checkpoint.pt", adapted_model("cpu", 1), trainable_only=True)
 
 
+def format_3(folder):
+    """On two hosts of two ranks."""
+    for name in ("whole", "sharded"):
+        model = hosted.Weights(hosted.SHAPES[:3])
+        optimizer = hosted.wrap(hosted.sharded(model) if name == "sharded" else model, "SignAdamW")
+        hosted.train(model, optimizer, range(2))
+        hs.save_checkpoint(folder / name, model, optimizer)
+
+
 def format_1(folder):
     things = {}
     for name in SIGN_OPTIMIZERS:
@@ -53,4 +63,4 @@ def format_1(folder):
 if __name__ == "__main__":
     hs.init()
     folder = Path(sys.argv[1])
-    {"format_1": format_1, "format_2": format_2}[folder.name](folder)
+    {"format_1": format_1, "format_2": format_2, "format_3": format_3}[folder.name](folder)

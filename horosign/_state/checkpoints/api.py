@@ -13,7 +13,7 @@ from horosign._state.checkpoints import by_host, frozen, sharded, through_root
 from horosign._state.checkpoints.call import VALUE, Call
 from horosign._state.checkpoints.file import Part
 from horosign._state.generators import random_state, set_random_state
-from horosign._state.optimizers import join_spans, load_unconverted, on_cpu, parameters_of
+from horosign._state.optimizers import join_spans, load_unconverted, on_cpu
 from horosign._state.together import blaming
 from horosign._state.trees import map_leaves
 from horosign._state.undo import Undo, all_or_nothing, get_state, put_state, undo_for
@@ -58,9 +58,7 @@ def _shapes(optimizer: torch.optim.Optimizer) -> list[list[list[int]]]:
 
 
 def _is_sharded(things: Things) -> bool:
-    held = [parameters_of(optimizer) for optimizer in _optimizers(things).values()]
-    held += [list(t.parameters()) for t in things.values() if isinstance(t, torch.nn.Module)]
-    return any(_torch.is_dtensor(parameter) for own in held for parameter in own)
+    return any(map(_torch.holds_shards, things.values()))
 
 
 def _voting_by_host(things: Things) -> list[str]:
@@ -114,7 +112,7 @@ def save_checkpoint(
         own = {"state": state, "shared": shared, "random": random_state()}
         if _is_trainable_only(things):
             own["state"], own["frozen"] = frozen.leave_out(things, state)
-    is_by_host = _voting_by_host(things) or _is_sharded(things)
+    is_by_host = _voting_by_host(things) or _is_sharded(things) or by_host.is_folder(call)
     (by_host if is_by_host else through_root).save(call, own)
 
 

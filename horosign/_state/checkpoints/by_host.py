@@ -42,9 +42,17 @@ def _require_storable(own: Part) -> None:
             restore(dump(state))
 
 
-def save(call: Call, own: Part) -> None:
-    hosts, path = call.hosts, call.path.resolve()
+def is_folder(call: Call) -> bool:
+    """Whether the path holds such a checkpoint on rank 0, which no file can then replace."""
     with call.together():
+        is_there = call.rank == 0 and os.path.isdir(call.path) and bool(folder.saves(call.path))
+    return bool(call.from_root(is_there))
+
+
+def save(call: Call, own: Part) -> None:
+    hosts = call.hosts
+    with call.together():
+        path = call.path.resolve()
         known = sorted(folder.saves(path))
         own, shards = sharded.set_aside(own)
         _require_storable(own)
@@ -117,10 +125,10 @@ def newest(sights: list[Sight]) -> str:
 
 def find(call: Call) -> Found | None:
     """None unless a checkpoint of hosts is what the path stands for."""
-    path = call.path.resolve()
-    if call.from_root(path.is_file()):
+    if call.from_root(os.path.isfile(call.path)):
         return None
     with call.together():
+        path = Path(os.path.realpath(call.path))
         own = _sight(path) if call.hosts.place == 0 else None
     said = _among_all(call, own)
     sights = [said[first] for first, *_ in call.hosts.ranks]

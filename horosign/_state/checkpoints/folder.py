@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 import secrets
 import shutil
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -23,7 +25,7 @@ _HOST = re.compile(r"host-([0-9]+)")
 
 def _beside(path: Path) -> Path:
     """Where the folder grows while a file of an older format has its name."""
-    return path.with_name(f"{path.name}.hosts")
+    return Path(f"{path}.hosts")
 
 
 def for_writing(path: Path) -> Path:
@@ -34,7 +36,7 @@ def for_writing(path: Path) -> Path:
 
 def saves(path: Path) -> dict[str, Path]:
     """By name, whole or not."""
-    folders = (folder for folder in (_beside(path), path) if folder.is_dir())
+    folders = (folder for folder in (_beside(path), path) if os.path.isdir(folder))
     return {p.name: p for folder in folders for p in folder.iterdir() if _SAVE.fullmatch(p.name)}
 
 
@@ -43,8 +45,9 @@ def number_of(save: str) -> int:
 
 
 def name_after(others: Iterable[str]) -> str:
-    """Unrelated runs count alike, so it has a random word too."""
-    return f"save-{max(map(number_of, others), default=0) + 1}-{secrets.token_hex(4)}"
+    """By the clock, since a host that is not in this job may keep what an older run has left."""
+    number = max([time.time_ns() // 10**6, *(number_of(other) + 1 for other in others)])
+    return f"save-{number}-{secrets.token_hex(4)}"
 
 
 def part_of(save: Path, host: int) -> Path:

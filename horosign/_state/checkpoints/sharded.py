@@ -18,7 +18,7 @@ from horosign._state.checkpoints.file import Part
 from horosign._state.optimizers import states_in
 from horosign._state.trees import leaves, map_leaves
 from horosign._training.wrapper import Wrapper
-from horosign.optim._shards import own_shard, sharded_like
+from horosign.optim._shards import own_shard
 
 Tensors = dict[str, Any]  # By their place in the part.
 
@@ -90,11 +90,11 @@ def cut(things: Mapping[str, Any], own: Part, part: Path | None, is_sharded: boo
         if like is None:
             wanted[place] = torch.empty(leaf.shape, dtype=leaf.dtype, device="cpu")
         elif place in set_aside:
-            wanted[place] = sharded_like(
+            wanted[place] = _torch.sharded_like(
                 like, torch.empty_like(_torch.local(like), dtype=leaf.dtype)
             )
         else:
-            return sharded_like(like, own_shard(like, leaf))
+            return _torch.sharded_like(like, own_shard(like, leaf))
         return wanted[place]
 
     fitted: Part = map_leaves(own, placed)

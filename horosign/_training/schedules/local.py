@@ -23,7 +23,7 @@ from horosign._training.weights.local import LocalWeights, Momenta
 from horosign.optim._bucket import first_nonfinite
 from horosign.optim._nonfinite import Skips, rule_on_distance
 from horosign.optim._parameters import select
-from horosign.optim._shards import own_shard, sharded_like
+from horosign.optim._shards import own_shard
 
 _FLUSH_WAVES = 4  # A flush has this share of the model in flight, which bounds its buffers.
 
@@ -197,7 +197,7 @@ class LocalSchedule(Deferred[Reducer[Any]]):
             "warmup_steps_taken": self._warm_up.taken,
             "turn": self._turn,
             "outer_momenta": {
-                e.index: sharded_like(e.parameter, momenta[e.parameter]) for e in known
+                e.index: _torch.sharded_like(e.parameter, momenta[e.parameter]) for e in known
             },
         }
 

@@ -10,7 +10,6 @@ from horosign._training.reducers.average import Averaging
 from horosign._training.reducers.base import Move
 from horosign._training.weights.base import SharedWeights
 from horosign.optim._parameters import Entry, select
-from horosign.optim._shards import sharded_like
 
 _OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
 _WAYS = ("foreach", "fused")
@@ -65,7 +64,7 @@ class SgdWeights(SharedWeights):
             states: list[Any] = [state_of[p] if group["momentum"] else {} for p in parameters]
             buffers = [state.get("momentum_buffer") for state in states]
             options: dict[str, Any] = {key: group.get(key) for key in _OPTIONS + _WAYS}
-            gradients = [sharded_like(entry.parameter, means[entry]) for entry in entries]
+            gradients = [_torch.sharded_like(entry.parameter, means[entry]) for entry in entries]
             sgd(parameters, gradients, buffers, **options)
             for state, buffer in zip(states, buffers, strict=True):
                 state["momentum_buffer"] = buffer
