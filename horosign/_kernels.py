@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import functools
 import importlib
@@ -14,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from horosign import _core
+from horosign import _core, _torch
 from horosign._errors import HorosignError
 
 # The numbers and fields below are those of csrc/kernels/types.h.
@@ -112,8 +113,16 @@ def kernels(device: torch.device) -> _core.Kernels:
 
 
 def stream(device: torch.device) -> int:
-    """The stream on which torch is queueing this thread's work, or 0 on the CPU."""
-    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+    """The stream on which torch is queueing this thread's work, or on the CPU torch's threads."""
+    if device.type == "cuda":
+        return int(torch.cuda.current_stream(device).cuda_stream)
+    team = _team(torch.get_num_threads())
+    return ctypes.addressof(team) if team[0] else 0
+
+
+@functools.cache
+def _team(threads: int) -> ctypes.Array[ctypes.c_uint64]:
+    return (ctypes.c_uint64 * 2)(_torch.parallel_region(), threads)
 
 
 class Readout:

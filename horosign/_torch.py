@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import gc
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -32,6 +33,34 @@ def mark_changed(tensors: Iterable[torch.Tensor]) -> None:
             torch.autograd.graph.increment_version(tensor)
 
 
+def _is_plain(tensor: Any) -> bool:
+    is_torchs = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return is_torchs and tensor.layout is torch.strided and not tensor.is_nested
+
+
+class Forms:
+    """Knows tensors again by their class, dtype, device, shape, strides and flags, in one call."""
+
+    _check: Callable[..., bool] | None = None
+    _count = 0
+
+    def learn(self, tensors: Sequence[torch.Tensor | None]) -> None:
+        """It holds none of them. Unless all are plain and dense, it then knows nothing."""
+        self._check, self._count = None, len(tensors)
+        if all(map(_is_plain, tensors)):
+            guards = torch._C._dynamo.guards.TensorGuards
+            self._check = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    def knows(self, tensors: Sequence[torch.Tensor | None]) -> bool:
+        return self._check is not None and len(tensors) == self._count and self._check(*tensors)
+
+
+def parallel_region() -> int:
+    """The address of GOMP_parallel in the OpenMP library of torch's threads, or 0 without one."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
 def never_compiled(function: _Function) -> _Function:
     """As `torch.compiler.disable`, without importing the compiler until the first call."""
     return cast(_Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
@@ -53,6 +82,12 @@ def divided(values: torch.Tensor, divisor: int) -> torch.Tensor:
     """With the CPU's bits everywhere: given a plain number, CUDA multiplies by its reciprocal."""
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
     return (wide / wide.new_full((1,), divisor)).to(values.dtype)
+
+
+def multiplies_exactly(device: torch.device) -> bool:
+    """Whether no setting, such as TF32 or Arm's fast math, can make products of fp32 coarser."""
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return device.type == "cpu" and is_x86 and not multiplies_bfloat16(device)
 
 
 @functools.cache

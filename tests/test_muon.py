@@ -172,3 +172,16 @@ def test_a_saved_or_compiled_optimizer_goes_on_exactly(kind, way):
 def test_bad_options_are_refused(kind, option):
     with pytest.raises(ValueError, match=next(iter(option))):
         kind([{"params": [nn.Parameter(torch.ones(2, 2))], **option}], 0.01)
+
+
+@pytest.mark.parametrize("rank", [1, 8, 64])
+@pytest.mark.parametrize("is_tall", [False, True])
+def test_rounds_on_the_gram_matrix_alone_give_the_same_direction(rank, is_tall, monkeypatch):
+    gradient, moves = normal((64, rank), 0) @ normal((rank, 256), 1), []
+    monkeypatch.setattr(_torch, "multiplies_bfloat16", lambda _: False)
+    for is_exact in (False, True):
+        monkeypatch.setattr(_torch, "multiplies_exactly", lambda _, answer=is_exact: answer)
+        moves.append(nn.Parameter(torch.zeros((256, 64) if is_tall else (64, 256))))
+        moves[-1].grad = gradient.t().contiguous() if is_tall else gradient
+        hs.optim.Muon(moves[-1:], 0.01).step()
+    assert (moves[0] - moves[1]).norm() < 1e-3 * moves[0].norm()

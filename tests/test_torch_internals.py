@@ -143,3 +143,25 @@ def test_scaling_unscales_once_reads_the_overflow_and_sets_it(unscales, factor, 
     scaler.update()
     assert parameter.grad.item() == factor and optimizer.found == (factor != 1)
     assert scaler.get_scale() == (4 if verdict else 8)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        torch.Tensor.double,
+        torch.Tensor.t,
+        torch.Tensor.flatten,
+        torch.Tensor.to_sparse,
+        torch.Tensor._neg_view,
+        lambda tensor: tensor[:2],
+        lambda tensor: tensor.to("meta"),
+        lambda _: None,
+    ],
+)
+def test_forms_know_only_tensors_that_a_kernel_would_walk_alike(change):
+    forms, tensors = _torch.Forms(), [torch.ones(2), torch.ones(3, 3)]
+    assert not forms.knows(tensors)
+    forms.learn(tensors)
+    assert forms.knows([torch.zeros(2), torch.zeros(3, 3)])
+    assert not forms.knows(tensors[:1])
+    assert not forms.knows([tensors[0], change(tensors[1])])

@@ -143,3 +143,21 @@ def test_the_state_of_another_rule_or_model_is_refused_and_changes_nothing():
     with pytest.raises(ValueError, match="another model"):
         lion.load_state_dict(foreign.state_dict())
     assert_same(snapshot(model, lion), before)
+
+
+@pytest.mark.parametrize("name", SIGN_OPTIMIZERS)
+def test_tensors_that_change_their_form_in_place_after_steady_steps_are_noticed(name):
+    ends = []
+    for transposes in (False, True):
+        model = weights("cpu", [(9, 9), (70,)])
+        optimizer = build(name, model.parameters())
+        for step in range(6):
+            optimizer.zero_grad()
+            push(step, make=awkward, rank=0)(model)
+            state = [own for own in optimizer.state[model[0]].values() if torch.is_tensor(own)]
+            chosen = {2: [model[0].grad], 3: state, 4: [model[0]]}.get(step, [])
+            for tensor in chosen if transposes else ():
+                tensor.data = tensor.data.t().contiguous().t()
+            optimizer.step()
+        ends.append(snapshot(model, optimizer))
+    assert_same(*ends)

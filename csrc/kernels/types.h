@@ -189,7 +189,14 @@ struct Copy {
   size_t bytes;
 };
 
-// A cudaStream_t. The CPU ignores it.
+// Threads for the CPU's passes over tensors. `run` has up to so many call `work`, and waits for
+// them. It is OpenMP's GOMP_parallel, so they are the threads that torch has already.
+struct Team {
+  void (*run)(void (*work)(void*), void* argument, unsigned threads, unsigned flags);
+  int64_t threads;
+};
+
+// A cudaStream_t. On the CPU a Team, or null for the calling thread alone.
 using Stream = void*;
 
 }  // namespace horosign

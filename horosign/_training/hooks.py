@@ -78,11 +78,13 @@ class GradientHooks:
         self._followed, self._parameters = replica.entries, [e.parameter for e in replica.entries]
         self._held, compiled = self._implementations(), self._compiled
 
+        is_compiling = torch.compiler.is_compiling
+
         def hook(parameter: torch.Tensor) -> None:
-            if torch.compiler.is_compiling():  # No code of ours can run when such a backward ends.
+            if is_compiling():  # No code of ours can run when such a backward ends.
                 compiled.was_seen = True
             elif (alive := hooks()) is not None:
-                alive._on_gradient(parameter)
+                alive._on_gradient(id(parameter))
 
         _remove(self._handles)
         for parameter in self._parameters:
@@ -101,15 +103,15 @@ class GradientHooks:
                 "their mean, call optimizer.synchronize() first"
             )
 
-    def _on_gradient(self, parameter: torch.Tensor) -> None:
-        if not self._owns(parameter):
+    def _on_gradient(self, key: int) -> None:
+        if not self._owns(key):
             return
         if (backward_id := _torch.backward_id()) != self._backward_id:
             self._backward_id = backward_id
             self._enter_backward()
-        if self.is_due and id(parameter) in self._awaited:
-            place, owed = self._awaited[id(parameter)]
-            owed.discard(id(parameter))
+        if self.is_due and key in self._awaited:
+            place, owed = self._awaited[key]
+            owed.discard(key)
             if not owed:
                 self.schedule.bucket_ready(place)
 
@@ -126,5 +128,4 @@ class GradientHooks:
         self.is_due = self.passes + 1 >= self.passes_per_step and not self.holds_back
         self._awaited.clear()
         for place, bucket in enumerate(self.schedule.early_buckets() if self.is_due else ()):
-            owed = {id(entry.parameter) for entry in bucket.entries}
-            self._awaited |= dict.fromkeys(owed, (place, owed))
+            self._awaited |= dict.fromkeys(bucket.keys, (place, set(bucket.keys)))

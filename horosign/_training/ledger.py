@@ -71,13 +71,14 @@ class Ledger:
     def claim(self) -> None:
         self._book.owners |= self._claims
 
-    def owns(self, parameter: torch.Tensor) -> bool:
-        return self._book.owners.get(id(parameter)) is self._token
+    def owns(self, key: int) -> bool:
+        """Whether it has charge of the parameter with that id."""
+        return self._book.owners.get(key) is self._token
 
     def owned(self) -> int:
         if self._claims.items() <= self._book.owners.items():
             return -1
-        return mask_of([self.owns(entry.parameter) for entry in self._entries])
+        return mask_of([self.owns(id(entry.parameter)) for entry in self._entries])
 
     def record(self, entries: Iterable[Entry]) -> None:
         """Their gradients are results now."""

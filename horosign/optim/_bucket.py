@@ -12,7 +12,7 @@ import torch
 
 from horosign import _kernels, _torch
 from horosign._kernels import Rule, zero_votes_negative
-from horosign.optim._parameters import Entry, Gradients, Groups, select
+from horosign.optim._parameters import HELD, Entry, Gradients, Groups, Table, select
 
 State = dict[str, Any]
 
@@ -73,14 +73,17 @@ def step_factors(groups: Groups) -> list[tuple[float, float]]:
 @contextlib.contextmanager
 def writing(entries: Sequence[Entry]) -> Iterator[list[int]]:
     """The addresses at which a kernel may change these weights."""
-    weights = [
-        e.weight if e.is_dense else e.conformed(e.weight, e.dtype, "the weight") for e in entries
-    ]
-    yield [weight.data_ptr() for weight in weights]
-    for entry, weight in zip(entries, weights, strict=True):
+    parameters = [entry.parameter for entry in entries]
+    others = {n: entry for n, entry in enumerate(entries) if entry.is_shard or not entry.is_dense}
+    weights = list(parameters)
+    for place, entry in others.items():
+        own = entry.weight
+        weights[place] = own if entry.is_dense else entry.conformed(own, entry.dtype, "the weight")
+    yield list(map(torch.Tensor.data_ptr, weights))
+    for place, entry in others.items():
         if not entry.is_dense:
-            entry.weight.data.copy_(weight)
-    _torch.mark_changed([entry.parameter for entry in entries])
+            entry.weight.data.copy_(weights[place])
+    _torch.mark_changed(parameters)
 
 
 class Bucket:
@@ -95,7 +98,8 @@ class Bucket:
         self.dtype, self.device = entries[0].dtype, entries[0].device
         self.name = entries[0].name + (f" and {len(entries) - 1} more" if len(entries) > 1 else "")
         self._rule = rule = rule._rule_for(entries[0])
-        self._parameters = [entry.parameter for entry in entries]
+        self._table = Table(entries)
+        self.gradients, self._parameters = self._table.gradients, self._table.parameters
         self._state_dtype = entries[0].wide
         self._has_master = rule._moves_weights and self._state_dtype != self.dtype
         # Directions, and gradients of another dtype than their weights, are read in the state's.
@@ -116,6 +120,9 @@ class Bucket:
         self.ballot = self.marked[: 1 + abstain]
         self.flags = torch.zeros(len(entries), dtype=torch.int32, device=self.device)
 
+        # The forms of tensors that need no conforming, and the spans that their state was of.
+        self._forms = _torch.Forms()
+        self._spans_held: list[object] = []
         # What the last cast read. It is held for the commit, which reads it again.
         self._gradients: list[torch.Tensor | None] = []
         self._inputs: Gradients = []
@@ -132,20 +139,22 @@ class Bucket:
         return slice(int(self._starts[place]), int(self._starts[place + 1]))
 
     def fits(self, groups: Groups) -> bool:
-        return self._last_group < len(groups) and all(map(Entry.still_fits, self.entries))
+        return self._last_group < len(groups) and self._table.still_fits()
+
+    def _read(self, gradients: Gradients, states: Sequence[State]) -> list[torch.Tensor | None]:
+        return [*gradients, *[own.get(name) for name in self._rule.state_names for own in states]]
 
     def fingerprint(
-        self, groups: Groups, gradients: Gradients
+        self, groups: Groups, gradients: Gradients, *, of_last_cast: bool = False
     ) -> tuple[list[object], list[torch.Tensor]]:
         """Marks that change with anything that a cast reads, and the tensors behind them.
 
         While those are held, no other tensor can get their ids.
         """
-        rule = self._rule
-        states = [state or {} for state in map(rule.state.get, self._parameters)]
-        read = list(gradients)
-        for name in rule.state_names:
-            read += [state.get(name) for state in states]
+        rule, states = self._rule, self._states
+        if not of_last_cast:
+            states = [state or {} for state in map(rule.state.get, self._parameters)]
+        read = self._read(gradients, states)
         marks: list[object] = [state.get("step", 0) for state in states]
         marks += map(id, read)
         tensors = [tensor for tensor in read if tensor is not None]
@@ -154,19 +163,32 @@ class Bucket:
             marks += [repr({**group, "params": None}) for group in groups]
         marks += map(rule._scalars, groups)
         marks += map(_torch.version, tensors)
-        marks += [tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided]
+        try:
+            marks.append(list(map(torch.Tensor.data_ptr, tensors)))
+        except RuntimeError:  # A sparse gradient has no address.
+            marks += [tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided]
         return marks, tensors
 
-    def _state_of(self, entry: Entry) -> State:
-        state: State = self._rule.state[entry.parameter]
-        entry.adopt(state, self._rule.state_names)
-        state.setdefault("step", 0)
-        for name in self._rule.state_names:
-            if name in state:
-                state[name] = entry.conformed(state[name], self._state_dtype, f"the {name}")
-            else:
-                state[name] = entry.empty(self._state_dtype).zero_()
-        return state
+    def _take(self, gradients: Gradients) -> None:
+        """Hold gradients and state in forms that the kernels can walk."""
+        states = self._states = list(map(self._rule.state.__getitem__, self._parameters))
+        self._gradients = list(gradients)
+        is_adopted = [state.get(HELD) for state in states] == self._spans_held
+        if is_adopted and self._forms.knows(self._read(gradients, states)):
+            return
+        for place, (entry, gradient) in enumerate(zip(self.entries, gradients, strict=True)):
+            if gradient is not None:
+                self._gradients[place] = entry.conformed(gradient, self._grad_dtype, "the gradient")
+        for entry, state in zip(self.entries, states, strict=True):
+            entry.adopt(state, self._rule.state_names)
+            state.setdefault("step", 0)
+            for name in self._rule.state_names:
+                if name in state:
+                    state[name] = entry.conformed(state[name], self._state_dtype, f"the {name}")
+                else:
+                    state[name] = entry.empty(self._state_dtype).zero_()
+        self._forms.learn(self._read(self._gradients, states))
+        self._spans_held = [state.get(HELD) for state in states]
 
     def _fill(self, fields: Sequence[str], by_group: object) -> None:
         if self._filled.get(fields) != by_group:
@@ -194,24 +216,18 @@ class Bucket:
         """Pack this rank's ballot. No gradient or state changes, so it may be thrown away."""
         rule, slots = self._rule, self._slots
         ballot = self.marked if ballot is None else ballot
-        self._gradients = [
-            None
-            if gradient is None
-            else entry.conformed(gradient, self._grad_dtype, "the gradient")
-            for entry, gradient in zip(self.entries, gradients, strict=True)
-        ]
-        self._states = list(map(self._state_of, self.entries))
+        self._take(gradients)
         self._inputs = rule._inputs(self.entries, self._gradients, self._states, groups)
         slots["gradient"] = [0 if g is None else g.data_ptr() for g in self._inputs]
-        steps = [int(state["step"]) for state in self._states]
+        steps = [state.setdefault("step", 0) for state in self._states]
         self._fill(("beta1", "beta2", "eps"), [rule._scalars(group) for group in groups])
         if rule._kernel is Rule.ADAMW:
             # With Python's pow, whose last bit does not depend on NumPy's choice of vector code.
             for beta, bias in (("beta1", "bias1"), ("beta2", "bias2")):
                 pairs = zip(slots[beta].tolist(), steps, strict=True)
-                slots[bias] = [1 - value ** (step + 1) for value, step in pairs]
+                slots[bias] = [1 - value ** (int(step) + 1) for value, step in pairs]
         elif not self._abstain:
-            sides = {step: zero_votes_negative(position, voters, step) for step in set(steps)}
+            sides = {step: zero_votes_negative(position, voters, int(step)) for step in set(steps)}
             slots["zero_negative"] = list(map(sides.get, steps))
         for number, name in enumerate(() if rule._in_python else rule.state_names):
             slots[f"state{number}"] = [state[name].data_ptr() for state in self._states]

@@ -21,13 +21,26 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _LAYERS = (nn.Linear, nn.MultiheadAttention, *_CONVOLUTIONS, *_TRANSPOSED)
 
 
+def _factor(gram: torch.Tensor, rounds: int) -> torch.Tensor:
+    """What so many rounds multiply a matrix by, found with no product along its longer side.
+
+    Errors in `gram` grow twelvefold in each round, which only fp32 can bear.
+    """
+    first = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+    first.diagonal(dim1=1, dim2=2).add_(_LINEAR)
+    return first if rounds == 1 else _factor(first @ gram @ first, rounds - 1) @ first
+
+
 def _orthogonalised(stack: torch.Tensor) -> torch.Tensor:
     """By Newton-Schulz, with the Gram matrices of the shorter side. It overwrites `stack`."""
     x = stack.div_(torch.linalg.matrix_norm(stack, keepdim=True).clamp_(min=_LEAST_NORM))
     if x.dtype is torch.float32 and _torch.multiplies_bfloat16(x.device):
         x = x.bfloat16()
-    is_wide = x.shape[1] <= x.shape[2]
+    short, long = sorted(x.shape[1:])
+    is_wide = x.shape[1] == short
     with torch.autocast(x.device.type, enabled=False):
+        if 2 * long > 3 * short and _torch.multiplies_exactly(x.device):
+            return _factor(x @ x.mT, _ROUNDS) @ x if is_wide else x @ _factor(x.mT @ x, _ROUNDS)
         for _ in range(_ROUNDS):
             gram = x @ x.mT if is_wide else x.mT @ x
             factor = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,9 @@ Gradients = Sequence[torch.Tensor | None]  # None counts as zeros.
 # The key, in the state of a parameter that several ranks share out, of the first element held
 # here, the end, and the dimensions in memory order.
 HELD = "held_elements"
-_HAS_GRAD_DTYPE = hasattr(torch.Tensor, "grad_dtype")
+_gradient = operator.attrgetter("grad")
+# The dtype of a leaf's gradients.
+_declared = operator.attrgetter("grad_dtype" if hasattr(torch.Tensor, "grad_dtype") else "dtype")
 
 
 def _form(
@@ -25,7 +28,7 @@ def _form(
 ) -> tuple[torch.dtype, torch.Size, tuple[int, ...], torch.device, torch.dtype | None]:
     dtype, weight = parameter.dtype, _torch.local(parameter)
     stride = weight.stride() if weight.layout is torch.strided else ()
-    declared = parameter.grad_dtype if _HAS_GRAD_DTYPE and parameter.is_leaf else dtype
+    declared = _declared(parameter) if parameter.is_leaf else dtype
     return dtype, weight.shape, stride, weight.device, declared
 
 
@@ -156,6 +159,31 @@ class Entry:
         return torch.empty_permuted(self.shape, self.order, dtype=dtype, device=self.device)
 
 
+class Table:
+    """Some entries. What a step asks of them all takes a few calls, not a few for each."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._entries, self.parameters = entries, [entry.parameter for entry in entries]
+        self._has_shards = any(entry.is_shard for entry in entries)
+        self._forms = _torch.Forms()
+        self._grad_dtypes: list[torch.dtype | None] = []
+
+    def gradients(self) -> Gradients:
+        if self._has_shards:
+            return gradients_of(self._entries)
+        return list(map(_gradient, self.parameters))
+
+    def still_fits(self) -> bool:
+        parameters = self.parameters
+        if self._forms.knows(parameters) and list(map(_declared, parameters)) == self._grad_dtypes:
+            return True
+        fits = all(map(Entry.still_fits, self._entries))
+        if fits and all(parameter.is_leaf for parameter in parameters):
+            self._forms.learn(parameters)
+            self._grad_dtypes = list(map(_declared, parameters))
+        return fits
+
+
 def _ids(groups: Groups) -> list[list[object]]:
     return [[group.get("muon"), *map(id, group["params"])] for group in groups]
 
@@ -167,6 +195,7 @@ class Parameters:
         self._takes_signs = takes_signs
         self._lazy: list[torch.Tensor] = []  # They are left out until a forward gives them a shape.
         self.entries: list[Entry] = []
+        self.table = Table(self.entries)
         self._names = names or {}
         self._groups: list[list[object]] = []
 
@@ -175,7 +204,7 @@ class Parameters:
 
     def refresh(self, groups: Groups) -> bool:
         """Catch up with added, moved or converted parameters, and say whether there were any."""
-        if self.has_members_of(groups) and all(map(Entry.still_fits, self.entries)):
+        if self.has_members_of(groups) and self.table.still_fits():
             return False
         entries: dict[torch.Tensor, Entry] = {}
         lazy: list[torch.Tensor] = []
@@ -193,11 +222,12 @@ class Parameters:
         for entry in (entry for entry in entries.values() if entry.parameter.requires_grad):
             entry.require(self._takes_signs)
         self.entries, self._groups, self._lazy = list(entries.values()), _ids(groups), lazy
+        self.table = Table(self.entries)
         return True
 
     def with_gradients(self) -> int:
         """The parameters that have a gradient, as a mask."""
-        return mask_of([entry.parameter.grad is not None for entry in self.entries])
+        return mask_of([parameter.grad is not None for parameter in self.table.parameters])
 
     def sparse_gradients(self) -> list[tuple[int, int]]:
         """The index and the number of sparse dimensions of each."""

@@ -4,6 +4,7 @@
 #include "kernels/cpu/distance_passes.h"
 #include "kernels/cpu/exact_mode.h"
 #include "kernels/cpu/passes.h"
+#include "kernels/cpu/team.h"
 #include "kernels/kernels.h"
 #include "kernels/tally.h"
 
@@ -18,61 +19,63 @@ class VectorKernels final : public Kernels {
     return *kernels;
   }
 
-  void cast(const Bucket& bucket, Bits ballot, int32_t* nonfinite, Stream) const override {
-    const ExactMode exact;
+  void cast(const Bucket& bucket, Bits ballot, int32_t* nonfinite, Stream team) const override {
     with_rule<L>(bucket, "cast", [&](auto format, auto rule) {
-      for (int64_t i = 0; i < bucket.count; ++i) {
-        if (!cast_tensor<decltype(format), rule>(bucket.slots[i], ballot)) nonfinite[i] = 1;
-      }
+      using F = decltype(format);
+      constexpr Rule kRule = decltype(rule)::value;
+      each_row<F>(bucket.slots, bucket.count, team, nonfinite,
+                  [&](const Slot& slot) { return !cast_tensor<F, kRule>(slot, ballot); });
     });
   }
 
-  void commit(const Bucket& bucket, Bits verdict, Stream) const override {
-    const ExactMode exact;
+  void commit(const Bucket& bucket, Bits verdict, Stream team) const override {
     with_rule<L>(bucket, "commit", [&](auto format, auto rule) {
-      for (int64_t i = 0; i < bucket.count; ++i) {
-        commit_tensor<decltype(format), rule>(bucket.slots[i], verdict);
-      }
+      using F = decltype(format);
+      constexpr Rule kRule = decltype(rule)::value;
+      each_row<F>(bucket.slots, bucket.count, team, nullptr, [&](const Slot& slot) {
+        commit_tensor<F, kRule>(slot, verdict);
+        return false;
+      });
     });
   }
 
-  void advance(const Tracks& tracks, int32_t* edited, Stream) const override {
-    const ExactMode exact;
+  void advance(const Tracks& tracks, int32_t* edited, Stream team) const override {
     with_float_format<L>(tracks.dtype, "advance", [&](auto format) {
-      for (int64_t i = 0; i < tracks.count; ++i) {
-        if (advance_tensor<decltype(format)>(tracks.tracks[i], tracks.bits)) edited[i] = 1;
-      }
+      using F = decltype(format);
+      each_row<F>(tracks.tracks, tracks.count, team, edited,
+                  [&](const Track& track) { return advance_tensor<F>(track, tracks.bits); });
     });
   }
 
   void measure(const Distances& distances, void* ballot, int32_t* nonfinite,
-               Stream) const override {
-    const ExactMode exact;
+               Stream team) const override {
     with_float_format<L>(distances.dtype, "measure", [&](auto format) {
-      for (int64_t i = 0; i < distances.count; ++i) {
-        const Stretch& stretch = distances.stretches[i];
-        if (!measure_stretch<decltype(format)>(stretch, distances.whole, ballot) && nonfinite) {
-          nonfinite[i] = 1;
-        }
-      }
+      using F = decltype(format);
+      each_row<F>(distances.stretches, distances.count, team, nonfinite, [&](const Stretch& own) {
+        return !measure_stretch<F>(own, distances.whole, ballot);
+      });
     });
   }
 
-  void outer_step(const Distances& distances, const OuterStep& step, Stream) const override {
-    const ExactMode exact;
+  void outer_step(const Distances& distances, const OuterStep& step, Stream team) const override {
     with_float_format<L>(distances.dtype, "outer_step", [&](auto format) {
       using F = decltype(format);
       const auto pass =
           distances.whole ? outer_step_stretch<F, true> : outer_step_stretch<F, false>;
-      for (int64_t i = 0; i < distances.count; ++i) pass(distances.stretches[i], step);
+      each_row<F>(distances.stretches, distances.count, team, nullptr, [&](const Stretch& own) {
+        pass(own, step);
+        return false;
+      });
     });
   }
 
-  void unpack(const Bucket& bucket, Bits bits, Stream) const override {
+  void unpack(const Bucket& bucket, Bits bits, Stream team) const override {
     with_float_format<L>(bucket.dtype, "unpack", [&](auto format) {
-      for (int64_t i = 0; i < bucket.count; ++i) {
-        unpack_tensor<decltype(format)>(bucket.slots[i], bits);
-      }
+      using F = decltype(format);
+      each_row<F>(bucket.slots, bucket.count, team, nullptr, [&](const Slot& slot) {
+        unpack_tensor<F>(slot, bits);
+        return false;
+      });
     });
   }
 

@@ -18,6 +18,7 @@ class Transfer(abc.ABC):
     def __init__(self, entries: Sequence[Entry]) -> None:
         self.entries = entries
         self.mask = sum(1 << entry.index for entry in entries)
+        self.keys = {id(entry.parameter) for entry in entries}
         self.pending: Awaited | None = None
 
     @property

@@ -135,7 +135,10 @@ class Deferred(Schedule[_Reducer]):
             raise ValueError("step() was called inside shared_weights(); leave that block first")
 
     def refresh(self) -> None:
-        for entry in () if self.is_flushed else self.planned or ():
+        is_same = (
+            self.planned is self.replica.entries and self.replica.parameters.table.still_fits()
+        )
+        for entry in () if is_same or self.is_flushed else self.planned or ():
             if not entry.still_fits():
                 raise ValueError(
                     f"'{entry.name}' has changed its dtype, device or shape while a verdict on it "

@@ -13,7 +13,6 @@ from horosign._training.schedules.base import Schedule
 from horosign.optim._base import warns_of_lr
 from horosign.optim._bucket import first_nonfinite
 from horosign.optim._nonfinite import Action
-from horosign.optim._parameters import gradients_of
 
 
 class InStep(Schedule[Vote]):
@@ -24,11 +23,11 @@ class InStep(Schedule[Vote]):
         self._watches_lr = isinstance(self.replica.optimizer, torch.optim.SGD)
 
     def bucket_ready(self, place: int) -> None:
-        ballots = self.reducer.buckets[place]
-        if ballots.pending is None and ballots.bucket.fits(self.replica.groups):
-            gradients = gradients_of(ballots.entries)
+        ballots, groups = self.reducer.buckets[place], self.replica.groups
+        if ballots.pending is None and (bucket := ballots.bucket).fits(groups):
+            gradients = bucket.gradients()
             self.reducer.cast(ballots, gradients)
-            ballots.fingerprint = ballots.bucket.fingerprint(self.replica.groups, gradients)
+            ballots.fingerprint = bucket.fingerprint(groups, gradients, of_last_cast=True)
             ballots.send()
 
     def step(self, scaling: Scaling | None) -> bool:
@@ -85,7 +84,7 @@ class InStep(Schedule[Vote]):
         for ballots in vote.buckets:
             if ballots.pending is None:
                 if not outdated:
-                    vote.cast(ballots, gradients_of(ballots.entries))
+                    vote.cast(ballots, ballots.bucket.gradients())
                 ballots.send()
             elif not (stale or outdated):
                 stale = self._why_stale(ballots)
@@ -102,7 +101,7 @@ class InStep(Schedule[Vote]):
         )
 
     def _why_stale(self, ballots: Ballots) -> str:
-        bucket, gradients = ballots.bucket, gradients_of(ballots.entries)
+        bucket, gradients = ballots.bucket, ballots.bucket.gradients()
         if ballots.fingerprint is None:  # Left by a step that raised.
             return "a step was interrupted"
         if ballots.fingerprint[0] != bucket.fingerprint(self.replica.groups, gradients)[0]:
