@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 PACKAGING := pyproject.toml $(VENV)/.requirements-dev
 NATIVE = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build tools demo test lint format wheel clean
+.PHONY: build tools demo test test-long lint format wheel clean
 .PRECIOUS: $(VENV)/.requirements-%
 
 # Compiles what changed into the editable installation. The lock lets several makes run at once.
@@ -23,6 +23,10 @@ demo: build
 
 test: build tools
 	pytest $(ARGS)
+
+# Mostly the same tests again, on more ranks and over the other transports.
+test-long: build tools
+	pytest -m long $(ARGS)
 
 lint: $(VENV)/.requirements-dev tools
 	ruff check .

@@ -65,6 +65,7 @@ class Contenders:
         voter = self._model()
         self.steps: dict[str, Callable[[], None]] = {
             "no communication": self._step(alone, self._sgd(alone, own)),
+            "no communication, AdamW": self._step(alone, self._adamw(alone, adam)),
             "DDP fp32": self._ddp(),
             "DDP fp16": self._ddp(default_hooks.fp16_compress_hook),
             "DDP PowerSGD": self._power_sgd(),
@@ -100,6 +101,13 @@ class Contenders:
     def _sgd(self, model: torch.nn.Module, momentum: list[torch.Tensor]) -> torch.optim.Optimizer:
         sgd = torch.optim.SGD(model.parameters(), LR, MOMENTUM, fused=True)
         return self._with_state(sgd, {"momentum_buffer": momentum})
+
+    def _adamw(
+        self, model: torch.nn.Module, adam: dict[str, list[torch.Tensor]]
+    ) -> torch.optim.Optimizer:
+        state = {name: adam[name] for name in ("exp_avg", "exp_avg_sq")}
+        state["step"] = [torch.zeros(()) for _ in self.weights]
+        return self._with_state(torch.optim.AdamW(model.parameters(), LR, fused=True), state)
 
     def _ddp(self, hook: Any = None, state: object = None, **options: Any) -> Callable[[], None]:
         model = torch.nn.parallel.DistributedDataParallel(

@@ -66,9 +66,12 @@ def _results(command: list[str], variables: dict[str, str]) -> list[Any]:
         env={**os.environ, "OMP_NUM_THREADS": "1", "HOROSIGN_LOG_LEVEL": "ERROR", **variables},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,  # Shown only on a failure, since torchft cannot be hushed.
         text=True,
-        check=True,
     )
+    if job.returncode:
+        print(job.stdout, file=sys.stderr)
+    job.check_returncode()
     lines = (line.partition(_MARK)[2] for line in job.stdout.splitlines())
     return [json.loads(line) for line in lines if line]
 

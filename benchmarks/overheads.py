@@ -1,10 +1,11 @@
 """What horosign itself costs: latency, small parameters, growth, memory, idling, and many ranks.
 
-python benchmarks/overheads.py [two-ranks] [local] [idle] [many-ranks]
+python benchmarks/overheads.py [two-ranks] [threads] [local] [idle] [many-ranks] [sequencer]
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import resource
 import statistics
@@ -64,26 +65,28 @@ def latency() -> None:
     emit(["a blocking 4-byte allreduce ÷ gloo's", figure])
 
 
-def small_parameters(each: int) -> None:
-    many, one = Training([(each,)] * 1000), Training([(1000 * each,)])
+def small_parameters() -> None:
+    many, one = Training([(64,)] * 1000), Training([(64_000,)])
     steps = {"a": many.step, "b": one.step, "c": many.torch_alone(), "d": one.torch_alone()}
-    ours_many, ours_one, torch_many, torch_one = (1e3 * s for s in medians(dict(steps), 15))
+    ours_many, ours_one, torch_many, torch_one = (1e3 * s for s in medians(dict(steps), 101))
     require_equal_replicas(many.model.parameters())
-    # Many tensors can also be cheaper for torch, as they need no fresh pages. That earns no credit.
-    torchs = max(torch_many - torch_one, 0)
-    emit(
-        [
-            f"1,000 parameters of {each:,} elements, less torch's cost for them, ÷ one parameter",
-            f"({ours_many:.1f} - {torchs:.1f}) ms ÷ {ours_one:.1f} ms = "
-            f"{(ours_many - torchs) / ours_one:.2f}",
-        ]
-    )
+    ours, torchs = ours_many - ours_one, torch_many - torch_one
+    figure = f"{ours:.1f} µs - {torchs:.1f} µs = {ours - torchs:.1f} µs"
+    emit(["a step's time for each parameter, beyond that with fused SGD alone", figure])
 
 
 def growth() -> None:
-    small, large = Training(resnet50()), Training(resnet50() * 10)
+    trainings, marks = [], [resident_mb()]
+    for shapes in (resnet50(), resnet50() * 10):
+        trainings.append(Training(shapes))
+        for _ in range(2):
+            trainings[-1].step()
+        marks.append(resident_mb())
+    one, ten = marks[1] - marks[0], marks[2] - marks[1]
+    emit(["ten ResNet-50s ÷ one, in memory", f"{ten:.0f} MB ÷ {one:.0f} MB = {ten / one:.1f}"])
+    small, large = trainings
     one, ten = (1e3 * s for s in medians({"one": small.step, "ten": large.step}, 7))
-    emit(["ten ResNet-50s ÷ one", f"{ten:.0f} ms ÷ {one:.1f} ms = {ten / one:.1f}"])
+    emit(["ten ResNet-50s ÷ one, in time", f"{ten:.0f} ms ÷ {one:.1f} ms = {ten / one:.1f}"])
 
 
 def buffers() -> None:
@@ -98,6 +101,7 @@ def buffers() -> None:
 
 
 def resident_mb() -> float:
+    ctypes.CDLL(None).malloc_trim(0)
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
 
 
@@ -159,11 +163,46 @@ def idle() -> None:
 def two_ranks() -> None:
     buffers()
     memory()
-    small_parameters(25_600)
-    small_parameters(1000)
+    small_parameters()
     growth()
     start_gloo()
     latency()
+
+
+def threads() -> None:
+    shapes = resnet50()
+    for rule in (hs.optim.Signum, hs.optim.SignAdamW):
+        model = Replay(random_tensors(shapes, 0), random_tensors(shapes, 1))
+        model(torch.zeros(())).backward()
+        optimizer = rule(model.parameters(), 1e-4)
+
+        def step(count: int, optimizer: Any = optimizer) -> None:
+            torch.set_num_threads(count)
+            optimizer.step()
+
+        one, two = medians({str(n): functools.partial(step, n) for n in (1, 2)}, 21)
+        emit([rule.__name__, f"{one * 1e3:.1f}", f"{two * 1e3:.1f}", f"{one / two:.2f}"])
+
+
+def sequencer() -> None:
+    """Rank 0 takes no part in the steps, so all its work is for the others."""
+    steps = 10
+    for size in (4, 16, 64):
+        ranks = hs.add_process_set(range(1, size + 1))
+        training = Training([(1 << 18,)] * 16, ranks) if ranks.included() else None
+        for count in (2, steps):
+            hs.barrier()
+            before, began = hs.comm_stats(), time.process_time()
+            for _ in range(count) if training else ():
+                assert training is not None
+                training.step()
+            ended = hs.allreduce_async(torch.zeros(1))
+            while not hs.poll(ended):
+                time.sleep(0.1)
+            hs.synchronize(ended)
+        seconds, sent = time.process_time() - began, hs.comm_stats() - before
+        figures = seconds * 1e3, sent.control_messages_sent, sent.control_bytes_sent / 1e3
+        emit([size, *(f"{figure / steps:.1f}" for figure in figures)])
 
 
 def many_ranks() -> None:
@@ -187,6 +226,12 @@ def many_ranks() -> None:
 def main(parts: list[str]) -> None:
     if "two-ranks" in parts:
         print_table(["On one host", "Measured"], run_ranks(__file__, 2, "two-ranks"))
+    if "threads" in parts:
+        header = ["step() on ResNet-50's shapes", "ms on one thread", "on two", "Gain"]
+        print_table(header, run_ranks(__file__, 1, "threads"))
+    if "sequencer" in parts:
+        header = ["Ranks", "Rank 0's ms of processor time a step", "Messages sent", "kB sent"]
+        print_table(header, run_ranks(__file__, 65, "sequencer"))
     if "local" in parts:
         header = ["GPT-2 small", "step() ÷ fused AdamW's", "More memory, in copies of the weights"]
         print_table(header, (run_ranks(__file__, 2, "local", name)[0] for name in SCHEDULES))
@@ -201,7 +246,7 @@ def main(parts: list[str]) -> None:
 
 if __name__ == "__main__":
     PARTS: dict[str, Callable[..., None]] = {"two-ranks": two_ranks, "local": local}
-    PARTS |= {"idle": idle, "many-ranks": many_ranks}
+    PARTS |= {"idle": idle, "many-ranks": many_ranks, "threads": threads, "sequencer": sequencer}
     if sys.argv[1:2] == ["--rank"]:
         hs.init()
         PARTS[sys.argv[2]](*sys.argv[3:])

@@ -41,17 +41,12 @@ def python_source() -> tuple[torch.Tensor, torch.Tensor]:
     return train, held_out[:: len(held_out) // HELD_OUT_WINDOWS][:HELD_OUT_WINDOWS]
 
 
-def transformer_study() -> Study:
-    return Study(
-        TRANSFORMER,
-        lambda: language_model.Transformer(width=128, layers=4),
-        python_source(),
-        language_model.loss_of,
-    )
+def transformer() -> torch.nn.Module:
+    return language_model.Transformer(width=128, layers=4)
 
 
 def recipes() -> None:
-    study = transformer_study()
+    study = Study(TRANSFORMER, transformer, python_source(), language_model.loss_of)
     for entrant in RECIPES:
         study.run(entrant)
 

@@ -1,6 +1,6 @@
 """Times a training step beside DDP and its compression hooks, on one host and over shaped links.
 
-python benchmarks/step.py [--only ResNet-50]
+python benchmarks/step.py [--only "GPT-2 small"] [--brief]
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ class Job(NamedTuple):
     turns: dict[int, int]  # By Mbit/s, which is 0 on a single host.
 
 
+# At 100 Mbit/s a turn is long, and nearly all of it is the wire's.
 JOBS = [
     Job("ResNet-50", 1, {0: 15}),
-    Job("ResNet-50", 2, {10_000: 15, 1000: 15, 100: 3}),
-    Job("ResNet-50", 4, {1000: 11}),
+    Job("ResNet-50", 2, {10_000: 9, 1000: 11, 100: 1}),
+    Job("ResNet-50", 4, {1000: 7}),
     Job("GPT-2 small", 1, {0: 9}),
-    # At 100 Mbit/s one turn takes two minutes, nearly all of it the wire's.
     Job("GPT-2 small", 2, {10_000: 5, 1000: 5, 100: 1}),
 ]
 
@@ -66,14 +66,18 @@ def run(job: Job) -> list[step_report.Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=MODELS, help="one model, not both")
-    only = parser.parse_args().only
+    parser.add_argument("--only", choices=MODELS, default="ResNet-50", help="the model's shapes")
+    parser.add_argument("--brief", action="store_true", help="one host, and two at 1 Gbit/s")
+    arguments = parser.parse_args()
     if why_not := namespaces.unavailable():
         print(f"only one host is measured: several {why_not}")
     rows = []
     RESULTS.mkdir(parents=True, exist_ok=True)
     for job in JOBS:
-        if only in (None, job.model) and (job.hosts == 1 or not why_not):
+        if arguments.brief:
+            job = job._replace(turns={m: n for m, n in job.turns.items() if m in (0, 1000)})
+        most_hosts = 1 if why_not else 2 if arguments.brief else job.hosts
+        if job.model == arguments.only and job.hosts <= most_hosts:
             print(f"timing {job.model} on {job.hosts} host(s)", flush=True)
             rows += run(job)
             (RESULTS / "step.json").write_text(json.dumps(rows))

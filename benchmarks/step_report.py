@@ -101,7 +101,7 @@ def _plot(rows: Sequence[Row]) -> None:
         own = [row for row in rows if row.model == model and row.ranks == 2]
         links = [row.link.replace(", ", "\n") for row in own]
         for name in own[0].seconds:
-            style = "o-" if name.startswith("horosign") else "k:" if name == ALONE else "s--"
+            style = "o-" if name.startswith("horosign") else ":" if ALONE in name else "s--"
             axes.plot(links, [row.median(name) * 1e3 for row in own], style, label=name)
         axes.set(title=f"{model}'s shapes", ylabel="ms a step", yscale="log")
         axes.grid(alpha=0.3)
@@ -119,6 +119,9 @@ def report(rows: Sequence[Row]) -> None:
                 for row in own
             ],
             "**Signum ÷ no communication**": [r.median(SIGNUM) / r.median(ALONE) for r in own],
+            "**SignAdamW ÷ no communication, AdamW**": [
+                row.median("horosign SignAdamW") / row.median(f"{ALONE}, AdamW") for row in own
+            ],
             "**DDP fp32 ÷ averaging**": [r.median("DDP fp32") / r.median(AVERAGING) for r in own],
         }
         print_table(

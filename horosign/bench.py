@@ -1,6 +1,6 @@
 """Measures the links of the job that it is started in.
 
-horosignrun -np 4 -H a:2,b:2 python -m horosign.bench --parameters 124e6
+horosignrun -np 4 -H a:2,b:2 python -m horosign.bench --parameters 124e6 --step-seconds 0.5
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from horosign import _kernels
 from horosign._collectives import options, requests
 from horosign._job import session as _session
 from horosign._job.session import Own
+from horosign._training import forecast
 from horosign.optim._base import Alone, SignOptimizerBase
 from horosign.optim._nonfinite import Skips
 from horosign.optim._parameters import Parameters
@@ -31,6 +32,11 @@ _LONG_SECONDS = 0.3  # A size that takes this long has shown the link's bandwidt
 _LOCAL_PARAMETERS = 1 << 24  # More than a cache holds.
 
 _Exchange = Callable[[int, torch.device], Callable[[], object]]
+_OPTIMIZERS: dict[str, Callable[[list[torch.Tensor]], torch.optim.Optimizer]] = {
+    "Signum": lambda weights: hs.optim.Signum(weights, 1e-4),
+    "SignAdamW": lambda weights: hs.optim.SignAdamW(weights, 1e-4),
+    "torch AdamW": lambda weights: torch.optim.AdamW(weights, 1e-4, fused=True),
+}
 
 
 class _Sample(NamedTuple):
@@ -53,6 +59,7 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
         return float(hs.allreduce(torch.tensor(seconds), op=hs.Max))
 
     repeats = min(max(int(_LONG_SECONDS / slowest(once())), 3), 200)
+    once()  # Ranks leave a collective at different times.
     return slowest(statistics.median(once() for _ in range(repeats)))
 
 
@@ -68,12 +75,17 @@ def _vote(parameters: int, device: torch.device, *, sharded: bool) -> Callable[[
     ).wait()
 
 
-def _average(parameters: int, device: torch.device) -> Callable[[], object]:
-    return functools.partial(hs.allreduce_, torch.zeros(parameters, device=device))
+def _average(
+    parameters: int, device: torch.device, ranks: hs.ProcessSet = hs.global_process_set
+) -> Callable[[], object]:
+    if not ranks.included():
+        return lambda: None
+    zeros = torch.zeros(parameters, device=device)
+    return functools.partial(hs.allreduce_, zeros, process_set=ranks)
 
 
 def _sweep(make: _Exchange, device: torch.device) -> list[_Sample]:
-    samples = []
+    samples: list[_Sample] = []
     for parameters in _SIZES:
         work = make(parameters, device)
         seconds = _seconds(work, device)
@@ -81,8 +93,9 @@ def _sweep(make: _Exchange, device: torch.device) -> list[_Sample]:
         work()
         stats = hs.comm_stats() - before
         payload = torch.tensor(stats.bytes_sent - stats.control_bytes_sent, dtype=torch.float64)
-        samples.append(_Sample(parameters, float(hs.allreduce(payload)), seconds))
-        if seconds > _LONG_SECONDS / 3 or 8 * samples[-1].bytes_sent > _LARGEST_SEND_BYTES:
+        samples.append(_Sample(parameters, float(hs.allreduce(payload, op=hs.Max)), seconds))
+        is_long = seconds > _LONG_SECONDS / 3 + 4 * samples[0].seconds  # Beside the latency too.
+        if is_long or 8 * samples[-1].bytes_sent > _LARGEST_SEND_BYTES:
             break
     return samples
 
@@ -106,28 +119,13 @@ def _seconds_per_parameter(
     return _seconds(optimizer.step, device) / _LOCAL_PARAMETERS
 
 
-def _main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m horosign.bench", description=__doc__)
-    parser.add_argument("--parameters", type=float, default=25.6e6, help="the size of your model")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    arguments = parser.parse_args()
-    if not 1 <= arguments.parameters <= 1e15:
-        parser.error("--parameters must be from 1 to 1e15")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no GPU here; leave out --device cuda")
-    hs.init()
-    if hs.size() == 1:
-        parser.error("one rank has no link to measure; start it with horosignrun -np N")
-    device = torch.device("cpu")
-    if arguments.device == "cuda":
-        device = torch.device("cuda", hs.local_rank() % torch.cuda.device_count())
+def _say(text: str) -> None:
+    if hs.rank() == 0:
+        print(text, flush=True)
 
-    def say(text: str) -> None:
-        if hs.rank() == 0:
-            print(text, flush=True)
 
-    say(f"{hs.size()} ranks on {len(set(_session.current().hosts))} host(s), {device.type} tensors")
-    say(f"\n{'exchange':<16}{'parameters':>14}{'MB sent':>12}{'ms':>10}{'MB/s':>10}")
+def _describe(size: float, device: torch.device) -> None:
+    _say(f"\n{'exchange':<16}{'parameters':>14}{'MB sent':>12}{'ms':>10}{'MB/s':>10}")
     sweeps = {}
     exchanges: dict[str, _Exchange] = {
         "vote allgather": functools.partial(_vote, sharded=False),
@@ -138,22 +136,70 @@ def _main() -> None:
         sweeps[name] = _sweep(make, device)
         for parameters, sent, seconds in sweeps[name]:
             figures = f"{sent / 1e6:>12.6f}{seconds * 1e3:>10.3f}{sent / seconds / 1e6:>10.1f}"
-            say(f"{name:<16}{parameters:>14,}{figures}")
+            _say(f"{name:<16}{parameters:>14,}{figures}")
 
-    size = arguments.parameters
     vote = min(("vote allgather", "vote sharded"), key=lambda name: _estimate(sweeps[name], size))
-    say(f"\nEstimated ms that a step of {size:,.0f} parameters adds to forward and backward.")
-    say("The exchange overlaps backward, so a step pays only for what that does not hide.")
-    say(f"\n{'optimizer':<16}{'by':<16}{'exchange':>10}{'update':>10}")
-    optimizers: dict[str, Callable[[list[torch.Tensor]], torch.optim.Optimizer]] = {
-        "Signum": lambda weights: hs.optim.Signum(weights, 1e-4),
-        "SignAdamW": lambda weights: hs.optim.SignAdamW(weights, 1e-4),
-        "torch AdamW": lambda weights: torch.optim.AdamW(weights, 1e-4, fused=True),
-    }
-    for name, make_optimizer in optimizers.items():
+    _say(f"\nEstimated ms that a step of {size:,.0f} parameters adds to forward and backward.")
+    _say("The exchange overlaps backward, so a step pays only for what that does not hide.")
+    _say(f"\n{'optimizer':<16}{'by':<16}{'exchange':>10}{'update':>10}")
+    for name, make_optimizer in _OPTIMIZERS.items():
         by = "fp32 allreduce" if name.startswith("torch") else vote
         update = size * _seconds_per_parameter(make_optimizer, device)
-        say(f"{name:<16}{by:<16}{_estimate(sweeps[by], size) * 1e3:>10.1f}{update * 1e3:>10.1f}")
+        _say(f"{name:<16}{by:<16}{_estimate(sweeps[by], size) * 1e3:>10.1f}{update * 1e3:>10.1f}")
+
+
+def _advise(parameters: float, step_seconds: float, device: torch.device) -> None:
+    """One rank of each host measures its link, unless all are on one."""
+    hosts, voters = _session.current().hosts, hs.global_process_set
+    if 1 < len(set(hosts)) < len(hosts):
+        voters = hs.add_process_set(sorted({hosts.index(host) for host in hosts}))
+    samples = _sweep(functools.partial(_average, ranks=voters), device)
+    small, large = samples[0], samples[-1]
+    rate = large.bytes_sent / max(large.seconds - small.seconds, large.seconds / 2)
+    round_trip = _seconds(hs.barrier, device)
+    vote = _seconds_per_parameter(_OPTIMIZERS["SignAdamW"], device)
+    adamw = _seconds_per_parameter(_OPTIMIZERS["torch AdamW"], device)
+    passes = parameters * max(vote - adamw, 0)
+    count = len(voters.ranks or ())
+    job = forecast.Job(parameters, step_seconds, rate, round_trip, count, hs.size(), passes)
+    link = f"{rate * 8e-6:,.1f} Mbit/s, with a round trip of {round_trip * 1e3:.1f} ms"
+    _say(f"The link carries {link}.")
+    _say(f"\n{'recipe':<16}{'ms a step':>12}{'times alone':>14}")
+    for recipe in forecast.recipes(job):
+        _say(
+            f"{recipe.name:<16}{recipe.seconds * 1e3:>12.1f}{recipe.seconds / step_seconds:>14.2f}"
+        )
+    _say("\n".join(["", *forecast.advice(job)]))
+
+
+def _main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m horosign.bench", description=__doc__)
+    parser.add_argument("--parameters", type=float, default=25.6e6, help="the size of your model")
+    parser.add_argument(
+        "--step-seconds", type=float, help="of your step on one rank alone; chooses a recipe"
+    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    arguments = parser.parse_args()
+    if not 1 <= arguments.parameters <= 1e15:
+        parser.error("--parameters must be from 1 to 1e15")
+    if arguments.step_seconds is not None and not 1e-6 <= arguments.step_seconds <= 1e6:
+        parser.error("--step-seconds must be from 1e-6 to 1e6")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU here; leave out --device cuda")
+    hs.init()
+    if hs.size() == 1:
+        parser.error(
+            "one rank has no link to measure; start it with horosignrun -np N, or torchrun"
+        )
+    device = torch.device("cpu")
+    if arguments.device == "cuda":
+        device = torch.device("cuda", hs.local_rank() % torch.cuda.device_count())
+    hosts = len(set(_session.current().hosts))
+    _say(f"{hs.size()} ranks on {hosts} host(s), {device.type} tensors")
+    if arguments.step_seconds is None:
+        _describe(arguments.parameters, device)
+    else:
+        _advise(arguments.parameters, arguments.step_seconds, device)
 
 
 if __name__ == "__main__":

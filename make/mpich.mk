@@ -4,7 +4,7 @@ MPICH_VENV := .venv-mpich
 PURELIB := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 .PHONY: mpich
-mpich test: $(MPICH_VENV)/.installed
+mpich test test-long: $(MPICH_VENV)/.installed
 
 $(MPICH_VENV)/.installed: make/mpich.mk | $(VENV)/.installed
 	rm -rf $(MPICH_VENV)

@@ -136,7 +136,22 @@ class Cluster(Sequence[Host]):
         self._cleanup.callback(host.crash)
         return host
 
-    def _build(self, count: int, rate: str | None) -> None:
+    def _lay_cables(self, round_trip: float) -> None:
+        if not round_trip:
+            for host in self:
+                peer = f"peer name {INTERFACE} netns {host._holder}"
+                self._switch.shell(f"ip link add {host.name} type veth {peer}")
+            return
+        # A round trip passes two hosts' cables, each twice.
+        ends = [f"{at._holder}:{device}" for at, device in self._link_ends()]
+        program = Path(__file__).with_name("delay_line.py")
+        command, pipe = [sys.executable, str(program), str(round_trip / 4), *ends], subprocess.PIPE
+        line = self._cleanup.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe))
+        self._cleanup.callback(line.kill)
+        if not (line.stdout and line.stdout.readline()):
+            raise OSError("cannot make tap devices, which need /dev/net/tun")
+
+    def _build(self, count: int, rate: str | None, round_trip: float) -> None:
         addresses = {f"host{index}": f"10.77.0.{index + 1}" for index in range(count)}
         names = self._directory / "hosts"
         names.write_text(
@@ -144,13 +159,10 @@ class Cluster(Sequence[Host]):
         )
         switch = self._switch = self._make_host("switch", "")
         switch.shell("ip link add bridge0 up type bridge; mount -t sysfs sysfs /sys")
-        for name, address in addresses.items():
-            host = self._make_host(name, address)
-            self._hosts.append(host)
-            switch.shell(f"""
-                ip link add {name} type veth peer name {INTERFACE} netns {host._holder}
-                ip link set {name} master bridge0 up
-            """)
+        self._hosts += [self._make_host(name, address) for name, address in addresses.items()]
+        self._lay_cables(round_trip)
+        for host, (name, address) in zip(self, addresses.items(), strict=True):
+            switch.shell(f"ip link set {name} master bridge0 up")
             # A sysfs of its own, since UCX and NCCL look for interfaces there.
             host.shell(f"""
                 hostname {name}
@@ -260,13 +272,14 @@ def sshd_unavailable() -> str | None:
 
 
 @contextlib.contextmanager
-def cluster(count: int, *, rate: str | None = None) -> Iterator[Cluster]:
+def cluster(count: int, *, rate: str | None = None, round_trip: float = 0) -> Iterator[Cluster]:
     """Make `count` hosts, with links of `rate` each way (as tc writes it: "100mbit", "1gbit").
 
-    On the way out, whatever still runs on them is killed.
+    A `round_trip` between two hosts takes that many seconds. On the way out, whatever still runs
+    on the hosts is killed.
     """
     with contextlib.ExitStack() as cleanup:
         directory = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="horosign-hosts-"))
         hosts = Cluster(Path(directory), cleanup)
-        hosts._build(count, rate)
+        hosts._build(count, rate, round_trip)
         yield hosts

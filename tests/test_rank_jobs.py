@@ -68,7 +68,8 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "conftest.py").write_text(CONFTEST)
     (tmp_path / "test_planted.py").write_text(PLANTED)
     (tmp_path / "pytest.ini").write_text(
-        f"[pytest]\npythonpath = {jobs.ROOT / 'tests'}\nmarkers = ranks\njunit_logging = all\n"
+        f"[pytest]\npythonpath = {jobs.ROOT / 'tests'}\n"
+        "markers =\n ranks\n long\njunit_logging = all\n"
     )
     return tmp_path
 

@@ -14,13 +14,17 @@ class Kind:
     python: Path = Path(sys.executable)
     variables: dict[str, str] = field(default_factory=dict)
     leaves_to: tuple[int, ...] = ()  # It leaves out a test that allows one of these sizes.
+    # It repeats what the sizes 2 and 3 show, so outside CORE its runs of those tests are `long`.
+    repeats: bool = True
 
 
+# The files whose tests lean most on the transport, or on the number of ranks.
+CORE = {"collectives", "matching", "vote", "sign_steps", "local", "async", "elastic", "stragglers"}
 ZEROMQ = {"HOROSIGN_TRANSPORT": "zmq"}
 KINDS = [
-    Kind("np1", 1),
-    Kind("np2", 2),
-    Kind("np3", 3),
+    Kind("np1", 1, repeats=False),
+    Kind("np2", 2, repeats=False),
+    Kind("np3", 3, repeats=False),
     Kind("np4", 4),
     Kind("np5", 5),
     Kind("mpich2", 2, python=ROOT / ".venv-mpich/bin/python"),
@@ -29,6 +33,11 @@ KINDS = [
     Kind("zmq2", 2, variables=ZEROMQ, leaves_to=(3,)),
     Kind("zmq4", 4, variables=ZEROMQ, leaves_to=(2, 3)),
 ]
+
+
+def is_long(item, kind):
+    is_core = item.path.stem.removeprefix("test_") in CORE
+    return kind.repeats and not is_core and (runs_at(item, 2) or runs_at(item, 3))
 
 
 def runs_at(item, size):

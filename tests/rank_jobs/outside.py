@@ -4,7 +4,7 @@ import mpi4py
 import pytest
 
 from rank_jobs.job import Broken, Job
-from rank_jobs.kinds import KINDS, runs_at
+from rank_jobs.kinds import KINDS, is_long, runs_at
 
 
 class RankTest(pytest.Item):
@@ -15,6 +15,8 @@ class RankTest(pytest.Item):
         self.original, self.kind, self._jobs = original, kind, jobs
         # The ranks judge an xfail. Here it would excuse a crash too.
         self.own_markers += [mark for mark in original.own_markers if mark.name != "xfail"]
+        if is_long(original, kind):
+            self.add_marker("long")
 
     def reportinfo(self):
         return *self.original.reportinfo()[:2], self.name
