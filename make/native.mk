@@ -25,7 +25,7 @@ stress-native: export OPERATIONS ?= 100000
 stress-native: export ROUNDS ?= 50
 stress-native: export MUTATIONS ?= 1000000
 stress-native: build tools fuzz-native
-	SEED=$(SEED) pytest tests/test_native_engine.py -k 'random or may_leave or mutated'
+	SEED=$(SEED) pytest -m "" tests/test_native_engine.py -k 'random or may_leave or mutated'
 
 # Coverage-guided fuzzing of the decoder of control messages, with clang's libFuzzer.
 fuzz-native: build tools

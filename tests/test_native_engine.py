@@ -73,16 +73,18 @@ def libzmq():
 
 
 @functools.cache
-def build():
+def build(sanitizer):
     need("cmake", "ninja")
     kernels = KERNELS if KERNELS.exists() else "horosign_kernels"
     done = jobs.run(["cmake", "-S", SOURCES, "-B", BUILD, "-G", "Ninja", f"-DKERNELS={kernels}"])
-    return done if done.returncode else jobs.run(["cmake", "--build", BUILD], timeout=900)
+    command = ["cmake", "--build", BUILD, "--target", sanitizer]
+    return done if done.returncode else jobs.run(command, timeout=900)
 
 
 def check_run(sanitizer, name, **variables):
     env = {"LIBZMQ": libzmq(), **variables}
-    assert not build().returncode, build().stdout + build().stderr
+    built = build(sanitizer)
+    assert not built.returncode, built.stdout + built.stderr
     done = jobs.run([BUILD / sanitizer, name], timeout=SECONDS, env=env)
     if "unexpected memory mapping" in done.stderr:
         # Older ThreadSanitizers cannot start where the kernel randomizes addresses widely.

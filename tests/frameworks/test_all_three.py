@@ -46,8 +46,9 @@ def test_two_hosts_send_only_ballots_and_resume_exactly(apart, framework, schedu
 def test_hosts_vote_and_resume_exactly_or_on_other_ranks(apart, framework):
     first, second = apart.where
     apart.where, apart.variables = [first, first, second, second], {"VOTERS": "hosts"}
-    whole, steps = apart(framework), STEPS // 2
+    whole = apart(framework)
     assert_shared_out(whole, SAMPLES)
+    steps = STEPS if framework == "trainer" else STEPS // 2  # The others count epochs.
     ballots = whole[0]["trainable"] / 8 * steps
     payloads = [own["sent"].bytes_sent - own["sent"].control_bytes_sent for own in whole]
     assert [round(sent / ballots, 1) for sent in payloads] == [1, 0, 1, 0]

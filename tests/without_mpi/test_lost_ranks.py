@@ -87,6 +87,7 @@ def test_a_death_that_the_script_swallows_still_fails_it(job):
     source = f"""
         hs.init()
         try:
+            hs.barrier()  # Or the death might come while rank 0 is still in init().
             {KILL} if hs.rank() else hs.barrier()
         except hs.RankLostError:
             print("caught")
