@@ -67,10 +67,10 @@ class Field:
         self.step_seconds = step_seconds or [[] for _ in steps]
         self.exchange_seconds = exchange_seconds or {}
 
-    def step(self, setting: Setting, turn: int | None = None) -> float:
-        """In that turn, if it had one, and otherwise the median."""
+    def step(self, setting: Setting, run: int | None = None) -> float:
+        """The mean of all its turns, or of those in one of three runs, if it took any."""
         own = self.step_seconds[self.settings.index(setting)]
-        seconds = statistics.median(own) if turn is None or turn >= len(own) else own[turn]
+        seconds = statistics.mean(own if run is None else own[3 * run : 3 * run + 3] or own)
         return seconds + (
             self.exchange_seconds[AVERAGER] / setting.size if setting.way == AVERAGER else 0
         )
@@ -79,10 +79,10 @@ class Field:
     def alone(self) -> float:
         return self.step(_ADAMW)
 
-    def seconds(self, place: int, turn: int | None = None) -> float:
+    def seconds(self, place: int, run: int | None = None) -> float:
         setting, steps = self.settings[place], self.steps[place]
         flush = self.exchange_seconds[LOCAL] if setting.way == LOCAL else 0
-        return steps * self.step(setting, turn) + flush if steps else float("inf")
+        return steps * self.step(setting, run) + flush if steps else float("inf")
 
     def best(self, chosen: Callable[[Setting], bool]) -> int:
         return min((n for n, own in enumerate(self.settings) if chosen(own)), key=self.seconds)
@@ -93,8 +93,15 @@ class Field:
     def close(self, factor: float) -> Iterable[int]:
         """Those whose times go into a ratio, or might."""
         for place, setting in enumerate(self.settings):
-            limit = factor * self.seconds(self.best_of(kind(setting)))
-            if setting in (_ADAMW, _ROUNDS, BY_DEFAULT) or self.seconds(place) <= limit:
+            # Of the limit, only AdamW's goes into a ratio.
+            limit = factor * self.seconds(self.best_of(kind(setting))) * (kind(setting) != LIMIT)
+            is_cheap = setting in FORECAST.values() and setting.way != FP16
+            is_forecast = is_cheap and len(self.step_seconds[place]) < 3
+            if (
+                is_forecast
+                or setting in (_ADAMW, _ROUNDS, BY_DEFAULT)
+                or self.seconds(place) <= limit
+            ):
                 yield place
 
     def finalists(self) -> list[int]:
@@ -107,19 +114,19 @@ class Field:
         return self.settings[place].whole(self.steps[place] or 0)
 
 
-def _spread(ratio: Callable[[int], float]) -> str:
-    least, median, most = sorted(map(ratio, range(3)))
-    return f"{median:.2f} ({least:.2f} to {most:.2f})"
+def _spread(ratio: Callable[[int | None], float]) -> str:
+    least, _, most = sorted(map(ratio, range(3)))
+    return f"{ratio(None):.2f} ({least:.2f} to {most:.2f})"
 
 
 def _ratios(field: Field) -> dict[str, str]:
     ours, limit = field.best_of(OURS), field.settings.index(_ADAMW)
 
     def seconds(above: int, below: int) -> str:
-        return _spread(lambda turn: field.seconds(above, turn) / field.seconds(below, turn))
+        return _spread(lambda run: field.seconds(above, run) / field.seconds(below, run))
 
     def step(setting: Setting) -> str:
-        return _spread(lambda turn: field.step(setting, turn) / field.step(_ADAMW, turn))
+        return _spread(lambda run: field.step(setting, run) / field.step(_ADAMW, run))
 
     return {
         "Best peer with AdamW ÷ horosign": seconds(field.best_of(ADAMW_PEERS), ours),

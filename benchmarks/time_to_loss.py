@@ -11,6 +11,7 @@ import copy
 import json
 import math
 import re
+import statistics
 import subprocess
 import sys
 import time
@@ -42,8 +43,9 @@ from race_entrants import (
 from race_report import LINKS, SLOW, Field, Link
 from race_search import DENSE_ADAMW, MOST_STEPS
 
-TURNS, CHECKPOINTS = 3, 8
-CLOSE = 1.25  # A contender is timed again if it is within this factor of the best of its kind.
+CHECKPOINTS = 8
+# For each turn: a contender takes it if it is within this factor of the best of its kind.
+CLOSE = [math.inf, 1.5, 1.3] + [1.1] * 6
 WARM_UP_STEPS = 4  # Within these DDP rebuilds its buckets, and PowerSGD starts.
 PARAMETERS = sum(map(torch.numel, transformer().parameters()))
 
@@ -62,7 +64,7 @@ def seconds_a_step(training: Training) -> float:
     way, turn = training.setting.way, training.setting.size // FRAGMENTS
     steps = {FP32: 1, FP16: 1, POWER_SGD: 4, VOTE: 8, AVERAGER: 8}.get(way, 16)
     hs.barrier()
-    for _ in range({LOCAL: 4, VOTE: 1}.get(way, 0)):
+    for _ in range({LOCAL: 4, VOTE: 1, ALONE: 1, AVERAGER: 1}.get(way, 0)):
         training.step()
     return seconds_of(training.step, turn * math.ceil(steps / turn) if way == DILOCO else steps)
 
@@ -84,7 +86,7 @@ def warmed_up(setting: Setting) -> Training:
 
 def compute_on_rank() -> None:
     training = warmed_up(replace(DENSE_ADAMW, way=ALONE))
-    emit(sorted(seconds_a_step(training) for _ in range(TURNS))[TURNS // 2])
+    emit(statistics.mean(seconds_a_step(training) for _ in range(8)))
 
 
 def steps_on_rank(*shapings: str) -> None:
@@ -94,8 +96,8 @@ def steps_on_rank(*shapings: str) -> None:
         for shaping in shapings:
             shape(shaping)
             field = Field(hs.size())
-            for turn in range(TURNS):
-                for place in field.close(CLOSE) if turn else range(len(settings)):
+            for turn, factor in enumerate(CLOSE):
+                for place in field.close(factor) if turn else range(len(settings)):
                     training, way = trainings[place], settings[place].way
                     field.step_seconds[place].append(seconds_a_step(training))
                     training.finish()

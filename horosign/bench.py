@@ -153,9 +153,10 @@ def _advise(parameters: float, step_seconds: float, device: torch.device) -> Non
     hosts, voters = _session.current().hosts, hs.global_process_set
     if 1 < len(set(hosts)) < len(hosts):
         voters = hs.add_process_set(sorted({hosts.index(host) for host in hosts}))
-    samples = _sweep(functools.partial(_average, ranks=voters), device)
-    small, large = samples[0], samples[-1]
-    rate = large.bytes_sent / max(large.seconds - small.seconds, large.seconds / 2)
+    large = _sweep(functools.partial(_average, ranks=voters), device)[-1]
+    # A large message makes more round trips than a small one, but as many as one twice its size.
+    twice = _seconds(_average(2 * large.parameters, device, voters), device)
+    rate = large.bytes_sent / max(twice - large.seconds, large.seconds / 2)
     round_trip = _seconds(hs.barrier, device)
     vote = _seconds_per_parameter(_OPTIMIZERS["SignAdamW"], device)
     adamw = _seconds_per_parameter(_OPTIMIZERS["torch AdamW"], device)
