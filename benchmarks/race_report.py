@@ -70,7 +70,7 @@ class Field:
     def step(self, setting: Setting, run: int | None = None) -> float:
         """The mean of all its turns, or of those in one of three runs, if it took any."""
         own = self.step_seconds[self.settings.index(setting)]
-        seconds = statistics.mean(own if run is None else own[3 * run : 3 * run + 3] or own)
+        seconds = statistics.mean(own if run is None else own[2 * run : 2 * run + 2] or own)
         return seconds + (
             self.exchange_seconds[AVERAGER] / setting.size if setting.way == AVERAGER else 0
         )
@@ -96,7 +96,7 @@ class Field:
             # Of the limit, only AdamW's goes into a ratio.
             limit = factor * self.seconds(self.best_of(kind(setting))) * (kind(setting) != LIMIT)
             is_cheap = setting in FORECAST.values() and setting.way != FP16
-            is_forecast = is_cheap and len(self.step_seconds[place]) < 3
+            is_forecast = is_cheap and len(self.step_seconds[place]) < 4
             if (
                 is_forecast
                 or setting in (_ADAMW, _ROUNDS, BY_DEFAULT)

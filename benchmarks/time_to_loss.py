@@ -45,7 +45,7 @@ from race_search import DENSE_ADAMW, MOST_STEPS
 
 CHECKPOINTS = 8
 # For each turn: a contender takes it if it is within this factor of the best of its kind.
-CLOSE = [math.inf, 1.5, 1.3] + [1.1] * 6
+CLOSE = [math.inf, 1.5, 1.25, 1.1, 1.1, 1.1]
 WARM_UP_STEPS = 4  # Within these DDP rebuilds its buckets, and PowerSGD starts.
 PARAMETERS = sum(map(torch.numel, transformer().parameters()))
 

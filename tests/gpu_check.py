@@ -16,7 +16,7 @@ from gpu_steps.runner import Step
 
 # With the runner's grace, a part ends within eight minutes.
 PART_SECONDS = 450
-PYTEST = [PYTHON, "-m", "pytest", "-v", "--no-summary", "-p", "no:cacheprovider"]
+PYTEST = [PYTHON, "-m", "pytest", "-v", "--no-summary", "-p", "no:cacheprovider", "-m", ""]
 PYTEST += ["-p", "gpu_steps.failures_at_once"]
 SANITIZER = "compute-sanitizer --error-exitcode 1 --log-file /dev/stderr"
 # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
