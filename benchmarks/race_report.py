@@ -54,7 +54,7 @@ class Field:
         step_seconds: list[list[float]] | None = None,
         exchange_seconds: dict[str, float] | None = None,
     ) -> None:
-        runs = Runs()
+        runs, self.turns_a_run = Runs(), 2 if hosts == 2 else 1
         steps: dict[Setting, float | None] = {}
         # DDP takes the same steps on any number of hosts. The averager is credited with that too.
         for run in runs.best(2):
@@ -70,7 +70,8 @@ class Field:
     def step(self, setting: Setting, run: int | None = None) -> float:
         """The mean of all its turns, or of those in one of three runs, if it took any."""
         own = self.step_seconds[self.settings.index(setting)]
-        seconds = statistics.mean(own if run is None else own[2 * run : 2 * run + 2] or own)
+        turns = self.turns_a_run
+        seconds = statistics.mean(own if run is None else own[turns * run :][:turns] or own)
         return seconds + (
             self.exchange_seconds[AVERAGER] / setting.size if setting.way == AVERAGER else 0
         )

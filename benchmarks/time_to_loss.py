@@ -96,7 +96,7 @@ def steps_on_rank(*shapings: str) -> None:
         for shaping in shapings:
             shape(shaping)
             field = Field(hs.size())
-            for turn, factor in enumerate(CLOSE):
+            for turn, factor in enumerate(CLOSE[: 3 * field.turns_a_run]):
                 for place in field.close(factor) if turn else range(len(settings)):
                     training, way = trainings[place], settings[place].way
                     field.step_seconds[place].append(seconds_a_step(training))

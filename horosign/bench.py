@@ -156,7 +156,7 @@ def _advise(parameters: float, step_seconds: float, device: torch.device) -> Non
     large = _sweep(functools.partial(_average, ranks=voters), device)[-1]
     # A large message makes more round trips than a small one, but as many as one twice its size.
     twice = _seconds(_average(2 * large.parameters, device, voters), device)
-    rate = large.bytes_sent / max(twice - large.seconds, large.seconds / 2)
+    rate = large.bytes_sent / min(max(twice - large.seconds, large.seconds / 2), large.seconds)
     round_trip = _seconds(hs.barrier, device)
     vote = _seconds_per_parameter(_OPTIMIZERS["SignAdamW"], device)
     adamw = _seconds_per_parameter(_OPTIMIZERS["torch AdamW"], device)
