@@ -13,6 +13,7 @@ from harness import RESULTS, print_table
 from workloads import MODELS
 
 PAYLOAD_SHARE = 1448 / 1514  # Of a full Ethernet frame that carries TCP.
+SEQUENCER_SECONDS = 0.73e-3  # For each rank in a step, by `overheads.py sequencer` at 64 ranks.
 SIGNUM, AVERAGING, ALONE = "horosign Signum", "horosign averaging", "no communication"
 
 
@@ -53,9 +54,10 @@ def wire_seconds(model: str, ranks: int, mbit: int, *, votes: bool) -> float:
 
 
 def modelled(local: Row, ranks: int, mbit: int, name: str, ranks_a_core: float = 1) -> float:
-    """The longer of the step on one host, and the wire followed by the update of the weights."""
+    """The longer of the step on one host, and the exchange followed by the weights' update."""
     wire = wire_seconds(local.model, ranks, mbit, votes=name == SIGNUM)
-    return max(ranks_a_core * local.median(name), wire + ranks_a_core * local.signum_apply)
+    exchange = max(wire, ranks * SEQUENCER_SECONDS)
+    return max(ranks_a_core * local.median(name), exchange + ranks_a_core * local.signum_apply)
 
 
 def _print_model(rows: Sequence[Row]) -> None:
