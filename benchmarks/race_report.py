@@ -31,6 +31,7 @@ FORECAST = {
     "Local(4)": replace(_ROUNDS, size=4),
     "Local(16)": _ROUNDS,
 }
+_QUICK_FORECASTS = [setting for setting in FORECAST.values() if setting.way != FP16]
 BY_DEFAULT = replace(_ROUNDS, delay=1)
 
 
@@ -94,16 +95,14 @@ class Field:
     def close(self, factor: float) -> Iterable[int]:
         """Those whose times go into a ratio, or might."""
         for place, setting in enumerate(self.settings):
-            # Of the limit, only AdamW's goes into a ratio.
-            limit = factor * self.seconds(self.best_of(kind(setting))) * (kind(setting) != LIMIT)
-            is_cheap = setting in FORECAST.values() and setting.way != FP16
-            is_forecast = is_cheap and len(self.step_seconds[place]) < 4
-            if (
-                is_forecast
-                or setting in (_ADAMW, _ROUNDS, BY_DEFAULT)
-                or self.seconds(place) <= limit
-            ):
+            is_in_a_ratio = setting in (_ADAMW, _ROUNDS, BY_DEFAULT)
+            is_forecast = setting in _QUICK_FORECASTS and len(self.step_seconds[place]) < 4
+            may_lead = kind(setting) != LIMIT and self._behind(place) <= factor
+            if is_in_a_ratio or is_forecast or may_lead:
                 yield place
+
+    def _behind(self, place: int) -> float:
+        return self.seconds(place) / self.seconds(self.best_of(kind(self.settings[place])))
 
     def finalists(self) -> list[int]:
         return [

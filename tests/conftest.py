@@ -9,7 +9,7 @@ import pytest
 from rank_jobs import IN_JOB
 
 RANKS = Path(__file__).parent / "ranks"
-# Patterns of ids. `make test` keeps a smaller case of most, and so CI stays within 20 minutes.
+# Patterns of ids. `make test` keeps a smaller case of most; NEON and ThreadSanitizer have none.
 LONG = [
     r"ranks/.*\[(np5|zmq2|zmq4)",
     r"sanitizer\[thread",
