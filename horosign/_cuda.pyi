@@ -1,4 +1,4 @@
-"""The CUDA kernels. The module exists only where the build found nvcc."""
+"""The CUDA kernels. The module exists only where the build found or fetched nvcc."""
 
 # Machine code such as "sm_80", which serves its whole major family, and PTX such as "compute_75".
 ARCHITECTURES: tuple[str, ...]

@@ -1,8 +1,21 @@
 .PHONY: check-install check-torchrun
 
-# Installs as a user would, outside the checkout. The older torch is a download of several GB.
+# The Makefile builds without pip's isolation, so pip fetches no nvcc for it. Where the backend
+# asks for NVIDIA's wheels they go into a folder of their own, apart from those that torch pins.
+NVCC_WHEELS := build/nvcc
+$(VENV)/.installed wheel: | $(NVCC_WHEELS)/.fetched
+$(VENV)/.installed wheel: private export PYTHONPATH := \
+  $(CURDIR)/$(NVCC_WHEELS)$(if $(PYTHONPATH),:$(PYTHONPATH))
+
+$(NVCC_WHEELS)/.fetched: build_backend/horosign_nvcc.py | $(VENV)/.requirements-dev
+	@mkdir -p $(@D)
+	@wheels=$$("$(BIN)/python" $<) && \
+	  { [ -z "$$wheels" ] || "$(BIN)/pip" install --quiet --upgrade --target $(@D) $$wheels; }
+	@touch $@
+
+# Installs as a user would, outside the checkout. WAYS="git nvcc" names some of the three ways.
 check-install: wheel
-	tests/install.sh "$(PYTHON)" $$(ls -t "$(CURDIR)"/dist/horosign-*.whl | head -n 1)
+	tests/install.sh "$(PYTHON)" $$(ls -t "$(CURDIR)"/dist/horosign-*.whl | head -n 1) "$(WAYS)"
 
 NO_MPI := $(CURDIR)/build/no-mpi
 

@@ -89,7 +89,8 @@ def test_the_build_skips_cuda_or_stops_as_horosign_cuda_says(tmp_path):
     assert "built without its CUDA kernels: there is no" in said
     status, _, said = configured(tmp_path, CUDACXX=absent, HOROSIGN_CUDA="1")
     assert status
-    assert "HOROSIGN_CUDA=1 demands the CUDA kernels" in said
+    assert "cannot build its CUDA kernels: there is no" in said
+    assert "set HOROSIGN_CUDA=0" in said
     status, _, said = configured(tmp_path, HOROSIGN_CUDA="yes")
     assert status
     assert "HOROSIGN_CUDA is 'yes'" in said

@@ -1,5 +1,6 @@
 # The module horosign._cuda. HOROSIGN_CUDA=1 demands it, 0 skips it, and by default it is built
-# if there is an nvcc that works.
+# if there is an nvcc that works. Under pip, build_backend/horosign_nvcc.py demands it wherever
+# there is a driver, and names the compiler in CUDACXX.
 if(NOT DEFINED HOROSIGN_CUDA)
   set(HOROSIGN_CUDA "$ENV{HOROSIGN_CUDA}")
 endif()
@@ -12,7 +13,8 @@ endif()
 
 macro(do_without_cuda level reason)
   if(HOROSIGN_CUDA STREQUAL "1")
-    message(FATAL_ERROR "HOROSIGN_CUDA=1 demands the CUDA kernels, but ${reason}")
+    message(FATAL_ERROR "horosign cannot build its CUDA kernels: ${reason}\n"
+                        "To install it for the CPU alone, set HOROSIGN_CUDA=0.")
   endif()
   message(${level} "horosign is built without its CUDA kernels: ${reason}")
   return()
@@ -28,7 +30,17 @@ endif()
 find_program(HOROSIGN_NVCC "${nvcc_name}" HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
              PATH_SUFFIXES bin)
 if(NOT HOROSIGN_NVCC)
-  do_without_cuda(STATUS "there is no ${nvcc_name}. Put nvcc on PATH, or name it in CUDACXX.")
+  do_without_cuda(STATUS "there is no ${nvcc_name}. Name one in CUDACXX, or install with pip \
+and HOROSIGN_CUDA=1, which fetches one if CUDACXX is unset.")
+endif()
+
+# NVIDIA's wheels keep the runtime in lib, though their nvcc tells the linker to look in lib64.
+get_filename_component(toolkit "${HOROSIGN_NVCC}/../.." ABSOLUTE)
+if(EXISTS "${toolkit}/lib/libcudart_static.a" AND NOT EXISTS "${toolkit}/lib64")
+  set(runtime_folder "${toolkit}/lib")
+  # The programs that try the compiler, here and in enable_language, are linked by nvcc.
+  string(JOIN ":" search_path "${runtime_folder}" $ENV{LIBRARY_PATH})
+  set(ENV{LIBRARY_PATH} "${search_path}")
 endif()
 
 # enable_language cannot be asked whether it would fail, so try the compiler first.
@@ -76,7 +88,9 @@ target_compile_options(horosign_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_
 target_compile_definitions(horosign_cuda INTERFACE "HOROSIGN_ARCHITECTURES=\"${architectures}\"")
 target_include_directories(horosign_cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 # Named in full, so that it also reaches programs in folders where CUDA is not enabled.
-find_library(HOROSIGN_CUDART cudart_static HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} REQUIRED)
+# Another toolkit's runtime on CMAKE_PREFIX_PATH must not be taken for this compiler's.
+find_library(HOROSIGN_CUDART cudart_static HINTS ${runtime_folder}
+             ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH REQUIRED)
 target_link_libraries(horosign_cuda PUBLIC horosign_kernels ${HOROSIGN_CUDART} ${CMAKE_DL_LIBS}
                       rt pthread)
 

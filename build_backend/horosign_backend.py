@@ -1,0 +1,48 @@
+"""The build backend: scikit-build-core's, with an nvcc wherever the CUDA kernels are needed."""
+
+import os
+
+from scikit_build_core import build
+from scikit_build_core.build import (
+    build_sdist,
+    get_requires_for_build_sdist,
+    prepare_metadata_for_build_editable,
+    prepare_metadata_for_build_wheel,
+)
+
+import horosign_nvcc
+
+__all__ = [
+    "build_editable",
+    "build_sdist",
+    "build_wheel",
+    "get_requires_for_build_editable",
+    "get_requires_for_build_sdist",
+    "get_requires_for_build_wheel",
+    "prepare_metadata_for_build_editable",
+    "prepare_metadata_for_build_wheel",
+]
+
+Settings = dict[str, str | list[str]] | None
+
+
+def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
+    return [*build.get_requires_for_build_wheel(config_settings), *horosign_nvcc.requirements()]
+
+
+def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
+    return [*build.get_requires_for_build_editable(config_settings), *horosign_nvcc.requirements()]
+
+
+def build_wheel(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    os.environ.update(horosign_nvcc.variables_for_cmake())
+    return build.build_wheel(wheel_directory, config_settings, metadata_directory)
+
+
+def build_editable(
+    wheel_directory: str, config_settings: Settings = None, metadata_directory: str | None = None
+) -> str:
+    os.environ.update(horosign_nvcc.variables_for_cmake())
+    return build.build_editable(wheel_directory, config_settings, metadata_directory)
