@@ -24,6 +24,11 @@ from horosignrun._errors import Refusal
 _SECONDS = 60
 _BARRIER = "import horosign as hs; hs.init(); assert hs.size() == 2; hs.barrier()"
 _OF_A_JOB = re.compile("HOROSIGN|HOROVOD_|TORCHELASTIC_")
+_REINSTALL = (
+    "install horosign again with `HOROSIGN_CUDA=1 pip install --force-reinstall --no-deps "
+    "--no-cache-dir`, which fetches nvcc if need be"
+)
+_HIDE_GPUS = "to train on the CPU, set CUDA_VISIBLE_DEVICES to the empty string"
 
 
 class _Finding(NamedTuple):
@@ -140,14 +145,47 @@ def _kernel_findings() -> Iterator[_Finding]:
         yield _Finding("vector path", _kernels.cpu_path())
     except ValueError as error:
         yield _Finding("vector path", "none", str(error))
-    remedy = "put nvcc on PATH and install horosign again, with HOROSIGN_CUDA=1 and --no-cache-dir"
-    yield _optional("CUDA kernels", _kernels.cuda_built() and "built", "not built", remedy)
+    yield from _gpu_findings()
+
+
+def _try_gpu(index: int) -> _Finding:
+    """Load the kernels onto a GPU, as the first tensor there would."""
+    topic = f"cuda:{index}"
+    try:
+        _kernels.gpu(index)
+    except ImportError as error:
+        return _Finding(topic, f"the kernels cannot be imported: {error}", _REINSTALL)
+    except RuntimeError as error:
+        cause, _, remedy = str(error).removeprefix(f"cannot use {topic}: ").partition("; ")
+        remedy = remedy or "check in `nvidia-smi` that the GPU is neither full nor reserved"
+        return _Finding(topic, cause, remedy)
+    return _Finding(topic, "has loaded the kernels")
+
+
+def _gpu_findings() -> Iterator[_Finding]:
+    """CUDA is optional until torch sees a GPU. Then horosign must be able to use every one."""
     gpus = torch.cuda.device_count()
+    if gpus and torch.version.hip:
+        yield _Finding("GPUs", f"{gpus}, but horosign has no kernels for ROCm", _HIDE_GPUS)
+        return
+    if _kernels.cuda_built():
+        yield _Finding("CUDA kernels", "built")
+    elif gpus:
+        yield _Finding("CUDA kernels", "not built", f"{_REINSTALL}; or {_HIDE_GPUS}")
+    else:
+        yield _Finding("CUDA kernels", "not built", _REINSTALL, needed=False)
     if torch.version.cuda:
         remedy = "check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
     else:
         remedy = "this torch has no CUDA; install one that has"
-    yield _optional("GPUs", gpus > 0 and str(gpus), "none", remedy)
+    # torch counts through NVML, so it also sees GPUs whose driver is too old for its own CUDA.
+    if gpus and not torch.cuda.is_available():
+        remedy = "update the driver, or install a torch for the CUDA that `nvidia-smi` shows"
+        yield _Finding("GPUs", f"{gpus}, but torch cannot start CUDA {torch.version.cuda}", remedy)
+    else:
+        yield _optional("GPUs", gpus > 0 and str(gpus), "none", remedy)
+    if _kernels.cuda_built():
+        yield from map(_try_gpu, range(gpus))
     code = horosign.nccl_built()
     found = code > 0 and f"{code // 10000}.{code // 100 % 100}.{code % 100}"
     remedy = "it needs the CUDA kernels and a torch with CUDA, which brings NCCL"
@@ -167,7 +205,11 @@ def _show(title: str, findings: Iterable[_Finding]) -> bool:
 
 
 def main(needs_mpi: bool) -> int:
-    """Print the report. The status is 1 if no job can start, or none of horosignrun's if asked."""
+    """Print the report, and return the exit status.
+
+    It is 1 if no job can start, or none of horosignrun's if `needs_mpi`, or if torch sees a GPU
+    that horosign cannot use.
+    """
     print(f"horosign {version('horosign')}, Python {sys.version.split()[0]} at {sys.executable}")
     computes = _show("For any job", [_Finding("PyTorch", torch.__version__), *_kernel_findings()])
     has_zeromq = _show("To start with torchrun", _zeromq_findings())

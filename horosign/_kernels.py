@@ -97,9 +97,9 @@ def cuda_built() -> bool:
 def gpu(index: int) -> _core.Gpu:
     if not cuda_built():
         raise HorosignError(
-            f"a tensor is on cuda:{index}, but horosign was built without its CUDA kernels; put "
-            "nvcc on PATH and install it again with HOROSIGN_CUDA=1 (and pip's --no-cache-dir), "
-            "or keep the model on the CPU"
+            f"a tensor is on cuda:{index}, but horosign was built without its CUDA kernels; "
+            "install it again with `HOROSIGN_CUDA=1 pip install --force-reinstall --no-deps "
+            "--no-cache-dir`, which fetches nvcc if need be, or keep the model on the CPU"
         )
     return _core.gpu_at(importlib.import_module("horosign._cuda").open(index))
 

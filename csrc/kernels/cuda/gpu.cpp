@@ -174,6 +174,27 @@ class CudaGpu final : public Gpu {
   cudaMemPool_t pool_ = nullptr;
 };
 
+// Why the runtime cannot count the GPUs and, after a semicolon, what to do about it.
+std::string explain_start(cudaError_t status) {
+  const std::string needed = "NVIDIA driver for CUDA " + std::to_string(CUDART_VERSION / 1000);
+  int driver = 0;  // It stays 0 if there is none.
+  if (cudaDriverGetVersion(&driver) == cudaSuccess && driver > 0 &&
+      driver / 1000 < CUDART_VERSION / 1000) {
+    return "horosign's kernels need an " + needed + " or later, and this one is for CUDA " +
+           std::to_string(driver / 1000) + "." + std::to_string(driver % 1000 / 10) +
+           "; update the driver, or install horosign again on this machine with `pip install "
+           "--force-reinstall --no-deps --no-cache-dir`, which looks for an nvcc that suits it";
+  }
+  return describe(status) + "; check CUDA_VISIBLE_DEVICES, and that `nvidia-smi` shows a GPU " +
+         "and an " + needed + " or later";
+}
+
+int attribute_of(int index, cudaDeviceAttr attribute) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, index), "cudaDeviceGetAttribute");
+  return value;
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* call) {
@@ -189,14 +210,18 @@ Gpu& open(int index) {
   const std::string refusal = "cannot use cuda:" + std::to_string(index) + ": ";
   int count = 0;
   if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
-    throw std::runtime_error(refusal + describe(status) +
-                             "; horosign's kernels need a GPU and an " + "NVIDIA driver for CUDA " +
-                             std::to_string(CUDART_VERSION / 1000) +
-                             " or later. Install one, or rebuild horosign with an older nvcc");
+    throw std::runtime_error(refusal + explain_start(status));
   }
   if (index < 0 || index >= count) {
     throw std::runtime_error(refusal + "this process sees " + std::to_string(count) +
                              " GPUs; check CUDA_VISIBLE_DEVICES");
+  }
+  const int major = attribute_of(index, cudaDevAttrComputeCapabilityMajor);
+  const int minor = attribute_of(index, cudaDevAttrComputeCapabilityMinor);
+  if (major * 10 + minor < 75) {
+    throw std::runtime_error(refusal + "its compute capability is " + std::to_string(major) + "." +
+                             std::to_string(minor) + ", and horosign's kernels need 7.5 or later" +
+                             "; choose another GPU with CUDA_VISIBLE_DEVICES, or use the CPU");
   }
   Gpu* gpu = new CudaGpu(index);
   gpus[index] = gpu;
