@@ -42,7 +42,9 @@ def flags(
     add = parser.add_argument
     add("--optimizer", choices=rates, default=optimizer, help="default: %(default)s")
     add("--lr", type=float, help="peak learning rate (default: one that suits the optimizer)")
-    add("--local", type=count, metavar="STEPS", help="exchange each weight once in so many steps")
+    # torchrun can take --local for an abbreviation of its own flags, even after the script's name.
+    local = "--local", "--local-steps"
+    add(*local, type=count, metavar="STEPS", help="exchange each weight once in so many steps")
     add("--outer-lr", type=float, default=1.0, help="under --local (default: %(default)s)")
     add("--outer-momentum", type=float, default=0.0, help="under --local (default: %(default)s)")
     add("--bits", type=int, choices=(1, 32), default=1, help="under --local (default: %(default)s)")
