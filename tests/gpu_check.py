@@ -14,14 +14,18 @@ from gpu_steps.install import BIN, PYTHON, ROOT, WORK
 from gpu_steps.report import Report
 from gpu_steps.runner import Step
 
-# With the runner's grace, a part ends within eight minutes.
-PART_SECONDS = 450
+PARTS = ("1", "jobs", "training", "sizes", "sanitizer")
+# With the runner's grace, a part ends within nine minutes.
+PART_SECONDS = 510
+BENCHMARK_SECONDS = 90
+# torch.distributed would wait ten minutes for a collective that hangs.
+JOB_SECONDS = 240
 PYTEST = [PYTHON, "-m", "pytest", "-v", "--no-summary", "-p", "no:cacheprovider", "-m", ""]
 PYTEST += ["-p", "gpu_steps.failures_at_once"]
 SANITIZER = "compute-sanitizer --error-exitcode 1 --log-file /dev/stderr"
 # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
 AS_HOSTS = ["env", "NCCL_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "sh", "-c"]
-AS_HOSTS += ['export NCCL_HOSTID="rank-${OMPI_COMM_WORLD_RANK:-$PMI_RANK}"; exec "$@"', "sh"]
+AS_HOSTS += ['export NCCL_HOSTID="rank-$OMPI_COMM_WORLD_RANK-$PMI_RANK-$RANK"; exec "$@"', "sh"]
 RANKS = ROOT / "tests/ranks"
 COLLECTIVES = [RANKS / f"test_{name}.py" for name in ("vote", "collectives", "matching")]
 HALVES = {
@@ -54,28 +58,54 @@ def parts(device, gpus, keyword):
             for transport in transports
         ]
 
-    example = [PYTHON, "-m", "horosignrun", "-np", 2, *wrapper(2), PYTHON]
-    example += [ROOT / "examples/language_model.py", "--device", device, "--steps", 200]
+    def job(name, test, **variables):
+        command = [*PYTEST, "-s", f"{ROOT}/tests/test_gpu_jobs.py::test_{test}"]
+        return Step(name, command, variables, JOB_SECONDS)
+
+    def example(name, launch, **variables):
+        return job(name, f"the_language_model_learns[{launch}]", **variables)
+
+    speed = [PYTHON, ROOT / "benchmarks/kernel_speed.py", "--device", device]
+    speed += [] if on_gpu else ["--numel", 64_000, "--repeats", 1]
     kernels = [ROOT / "tests/kernels"], "cuda and not on-host" if on_gpu else "portable"
     module = tests("module", [ROOT / "tests/test_cuda_build.py"], "opened_once")
     sanitizer = tests("compute-sanitizer", *kernels, HOROSIGN_TEST_CUDA_WRAPPER=SANITIZER)
+    nccl = {"HOROSIGN_GPU_TRANSPORT": "nccl"}
     return {
-        1: [
+        "1": [
+            # First, because later it would have to wait for the slowest step before it.
+            Step("benchmark", speed, seconds=BENCHMARK_SECONDS, is_alone=True),
+            *(example(f"example-2-{t}", "mpi", HOROSIGN_GPU_TRANSPORT=t) for t in transports),
             tests("kernels", *kernels),
-            *(Step(f"example-2-{t}", example, {"HOROSIGN_GPU_TRANSPORT": t}) for t in transports),
+            example("torchrun-1+1", "two-hosts"),
+            job("trainer-1+1", "trainer_learns_and_resumes[1+1]"),
+            job("hosts-2+2", "hosts_vote[2+2]"),
+            job("fsdp-2+2", "shards_train_as_whole_replicas[2+2]"),
+            tests("local-muon-3", [RANKS / "test_local.py", RANKS / "test_sign_muon.py"], "zmq3"),
             *ranks("collectives", 3),
+            tests("muon", [ROOT / "tests/test_muon.py"]),
             tests("signs", [ROOT / "tests/test_signs.py"]),
             *[module] * on_gpu,
         ],
-        2: [*ranks("training", 3), *ranks("training", 1, ["mpi"])],
-        3: [*ranks("training", 2), *ranks("collectives", 2), *ranks("collectives", 1, ["mpi"])],
-        # A part of its own, so that it has the GPU to itself.
-        4: [Step("benchmark", [PYTHON, ROOT / "benchmarks/kernel_speed.py", "--device", device])],
-        5: [sanitizer] * on_gpu,
+        "jobs": [
+            job("fsdp-1+1", "shards_train_as_whole_replicas[1+1]"),
+            job("fsdp-example-2+2", "the_sharded_example_learns"),
+            example("torchrun-2", "one-host"),
+            example("torchrun-2-nccl", "one-host", **nccl),
+            job("hosts-2-nccl", "hosts_vote[2]", **nccl),
+            *[job("trainer-2", "trainer_learns_and_resumes[2]")] * (gpus != 1),
+        ],
+        "training": [*ranks("training", 3), *ranks("training", 1, ["mpi"])],
+        "sizes": [
+            *ranks("training", 2),
+            *ranks("collectives", 2),
+            *ranks("collectives", 1, ["mpi"]),
+        ],
+        "sanitizer": [sanitizer] * on_gpu,
     }
 
 
-def machine(device):
+def machine(device, sanitizes):
     """Its description and its number of GPUs. Refuses at once one on which no check can run."""
     try:
         import torch
@@ -86,7 +116,9 @@ def machine(device):
             f"gpu-check: torch {torch.__version__} finds no GPU here. Run this on a machine with "
             "an NVIDIA GPU and a CUDA build of torch; `make test` checks all that needs none"
         )
-    tools = ["cmake", "ninja"] + (["nvcc", "compute-sanitizer"] if device == "cuda" else [])
+    tools = ["cmake", "ninja"]
+    if device == "cuda":
+        tools += ["nvcc", *["compute-sanitizer"] * sanitizes]
     if missing := [tool for tool in tools if not shutil.which(tool)]:
         sys.exit(f"gpu-check: put {' and '.join(missing)} on PATH")
     gpus = torch.cuda.device_count() if device == "cuda" else 0
@@ -100,7 +132,7 @@ def read_options():
     add("--device", choices=("cuda", "cpu"), default="cuda", help="cpu tries this script itself")
     add("--kit", type=Path, required=True, help="the wheels that `make gpu-kit` gathered")
     add("--out", type=Path, required=True, help="the folder for the logs and the summary")
-    add("--parts", type=int, nargs="*", choices=range(1, 6), help="default: all")
+    add("--parts", nargs="*", choices=(*PARTS, "all"), help="default: 1")
     add("--only", default="", metavar="PATTERN", help="run the steps whose names match")
     add("-k", default="", metavar="EXPRESSION", help="run the tests that match, as in pytest")
     add("--limit", type=float, default=PART_SECONDS, metavar="SECONDS", help="for each part")
@@ -110,11 +142,13 @@ def read_options():
 def main():
     options = read_options()
     deadline = time.monotonic() + options.limit  # The first part's, which the build shares.
-    heading, gpus = machine(options.device)
+    asked = options.parts or ["1"]
+    asked = PARTS if "all" in asked else asked
+    heading, gpus = machine(options.device, "sanitizer" in asked)
     chosen = {
-        number: [step for step in steps if re.search(options.only, step.name)]
-        for number, steps in parts(options.device, gpus, options.k).items()
-        if not options.parts or number in options.parts
+        part: [step for step in steps if re.search(options.only, step.name)]
+        for part, steps in parts(options.device, gpus, options.k).items()
+        if part in asked
     }
     names = [step.name for steps in chosen.values() for step in steps]
     if not names:
@@ -142,9 +176,9 @@ def main():
 
     build = [sys.executable, "-m", install.__name__, options.device, options.kit.resolve()]
     run("build", [Step("build", build)])
-    for number, steps in chosen.items():
+    for part, steps in chosen.items():
         if steps and report.has_passed(["build"]):
-            run(f"part-{number}", steps)
+            run(f"part-{part}", steps)
             deadline = time.monotonic() + options.limit
     print(f"\n{report.summary()}\nThe logs and this summary are in {report.folder}")
     sys.exit(0 if report.has_passed(names) else "gpu-check: failed")

@@ -9,6 +9,7 @@ names, and runs in a folder that all ranks share; each host also has a disk `own
 
 import functools
 import inspect
+import os
 import warnings
 import zlib
 
@@ -18,6 +19,7 @@ import torch
 import horosign as hs
 from training import build, normal
 
+DEVICE = os.environ.get("HOROSIGN_TEST_DEVICE", "cpu")
 PRELOAD = ("hosted", "torch.distributed.fsdp", "torch.distributed.checkpoint")
 SHAPES = [(5, 27), (70,), (3,), (1, 9), (33, 40), (), (40, 33)]
 
@@ -61,7 +63,7 @@ class Weights(torch.nn.Module):
     def __init__(self, shapes=SHAPES, dtype=torch.float32, seed=7):
         super().__init__()
         self.all = torch.nn.ParameterList(
-            normal(shape, seed, n, dtype=dtype) for n, shape in enumerate(shapes)
+            normal(shape, seed, n, device=DEVICE, dtype=dtype) for n, shape in enumerate(shapes)
         )
 
     def forward(self, gradients):
@@ -71,7 +73,7 @@ class Weights(torch.nn.Module):
 def sharded(model, **options):
     from torch.distributed.fsdp import fully_shard
 
-    return fully_shard(model, mesh=hs.host_mesh("cpu"), **options)
+    return fully_shard(model, mesh=hs.host_mesh(DEVICE), **options)
 
 
 def _gradient(parameter, *seed):
@@ -84,7 +86,7 @@ def gradients(model, step, ranks=None):
     """This rank's, or the mean of those of `ranks`."""
     ranks = ranks or [hs.rank()]
     return [
-        sum(_gradient(parameter, rank, n, step) / len(ranks) for rank in ranks)
+        sum(_gradient(parameter, rank, n, step) / len(ranks) for rank in ranks).to(DEVICE)
         for n, parameter in enumerate(model.parameters())
     ]
 
@@ -106,9 +108,9 @@ def train(model, optimizer, steps, ranks=None):
 
 
 def whole(model):
-    return [
-        (p.full_tensor() if hasattr(p, "full_tensor") else p).detach() for p in model.parameters()
-    ]
+    """On the CPU, where the weights of ranks with different GPUs can be compared."""
+    found = (p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters())
+    return [weight.detach().cpu() for weight in found]
 
 
 def assert_equal(ours, theirs):

@@ -6,7 +6,7 @@ import sys
 import time
 
 import jobs
-from gpu_steps import runner
+from gpu_steps import install, runner
 from gpu_steps.report import Report
 from gpu_steps.runner import Step
 
@@ -38,12 +38,19 @@ runner.run([runner.Step("tests", pytest)], out, cwd=".", deadline=math.inf)
 """
 
 
-def run_shell(folder, seconds, **scripts):
-    report = Report(folder, "a machine", scripts)
+def shell(name, script, **options):
+    return Step(name, ["sh", "-c", script], **options)
+
+
+def run_steps(folder, steps, seconds=120, at_once=1):
+    report = Report(folder, "a machine", [step.name for step in steps])
     report.begin_log("part")
-    steps = [Step(name, ["sh", "-c", script]) for name, script in scripts.items()]
-    runner.run(steps, report, cwd=folder, deadline=time.monotonic() + seconds)
+    runner.run(steps, report, cwd=folder, deadline=time.monotonic() + seconds, at_once=at_once)
     return report
+
+
+def run_shell(folder, seconds, **scripts):
+    return run_steps(folder, [shell(*named) for named in scripts.items()], seconds)
 
 
 def test_steps_go_on_after_a_failure(tmp_path):
@@ -57,6 +64,31 @@ def test_a_step_that_ignores_the_deadline_is_killed_and_no_other_starts(tmp_path
     monkeypatch.setattr(runner, "GRACE_SECONDS", 0.2)
     report = run_shell(tmp_path, 0.5, slow="trap '' INT; sleep 1000", later="true")
     assert "slow: TIMED OUT" in report.summary() and "later: NOT RUN" in report.summary()
+
+
+def test_a_step_that_outlasts_its_own_limit_leaves_the_time_to_the_next(tmp_path):
+    report = run_steps(tmp_path, [shell("slow", "sleep 1000", seconds=0.2), shell("next", "true")])
+    assert "slow: TIMED OUT" in report.summary() and report.has_passed(["next"])
+
+
+def test_no_step_runs_beside_one_that_must_be_alone(tmp_path):
+    script = "echo {0} >> order; sleep 0.2; echo {0} >> order"
+    steps = [shell(name, script.format(name), is_alone=name == "b") for name in "abc"]
+    run_steps(tmp_path, steps, at_once=3)
+    assert (tmp_path / "order").read_text().split() == list("aabbcc")
+
+
+def test_the_kit_adds_what_is_missing_and_transformers_only_as_a_whole(tmp_path):
+    (tmp_path / "transformers").mkdir()
+    common = ["mpi4py", "sorted_things", "tqdm"]
+    for name in (*common, "transformers/transformers", "transformers/hub", "transformers/tqdm"):
+        (tmp_path / f"{name}-1.0-py3-none-any.whl").touch()
+
+    def added(*installed):
+        return [wheel.name.split("-")[0] for wheel in install.missing_wheels(tmp_path, installed)]
+
+    assert added("transformers", "mpi4py", "Sorted-Things") == ["mpi4py", "tqdm"]
+    assert added("hub", "sorted.things") == ["mpi4py", "hub", "tqdm", "transformers"]
 
 
 def test_a_check_that_is_killed_has_reported_the_failures_so_far(tmp_path):

@@ -1,6 +1,7 @@
 """Muon on one rank: its direction beside torch's, and which weights take it."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -8,9 +9,11 @@ import torch
 from torch import nn
 
 import horosign as hs
+import training
 from horosign import _torch
-from training import normal
+from kernel_server import DEVICE
 
+normal = functools.partial(training.normal, device=DEVICE)
 either = pytest.mark.parametrize("kind", [hs.optim.Muon, hs.optim.SignMuon])
 
 
@@ -76,17 +79,17 @@ def test_matrices_in_a_stack_move_as_they_would_alone(kind, monkeypatch):
 
 @either
 def test_a_zero_gradient_gives_no_nan_and_autocast_changes_nothing(kind):
-    weight = nn.Parameter(torch.zeros(4, 6))
+    weight = nn.Parameter(torch.zeros(4, 6, device=DEVICE))
     weight.grad = torch.zeros_like(weight)
     kind([weight], 0.01).step()
     assert weight.abs().max() <= 0.01
-    with torch.autocast("cpu"):
+    with torch.autocast(DEVICE):
         inside = stepped(lambda p: kind(p, 0.01), (16, 8))
     assert torch.equal(inside, stepped(lambda p: kind(p, 0.01), (16, 8)))
 
 
 def test_steps_too_small_for_16_bits_add_up_and_an_edit_is_adopted():
-    weight = nn.Parameter(torch.ones(1, 4, dtype=torch.bfloat16))
+    weight = nn.Parameter(torch.ones(1, 4, dtype=torch.bfloat16, device=DEVICE))
     optimizer = hs.optim.Muon([weight], 1e-3, weight_decay=0)
     for step in range(100):
         weight.grad = torch.ones_like(weight)
@@ -151,7 +154,8 @@ def test_a_saved_or_compiled_optimizer_goes_on_exactly(kind, way):
             model(normal((3, 4), number, dtype=torch.bfloat16)).square().sum().backward()
             step()
 
-    model = nn.Sequential(nn.LazyLinear(8, dtype=torch.bfloat16), nn.Linear(8, 2).bfloat16())
+    place = {"device": DEVICE, "dtype": torch.bfloat16}
+    model = nn.Sequential(nn.LazyLinear(8, **place), nn.Linear(8, 2, **place))
     optimizer = kind(model, 0.01)
     train(model, optimizer.step, range(3))
     other, theirs = pickle.loads(pickle.dumps((model, optimizer)))
@@ -177,7 +181,8 @@ def test_bad_options_are_refused(kind, option):
 @pytest.mark.parametrize("rank", [1, 8, 64])
 @pytest.mark.parametrize("is_tall", [False, True])
 def test_rounds_on_the_gram_matrix_alone_give_the_same_direction(rank, is_tall, monkeypatch):
-    gradient, moves = normal((64, rank), 0) @ normal((rank, 256), 1), []
+    # Only the CPU takes these rounds.
+    gradient, moves = (normal((64, rank), 0) @ normal((rank, 256), 1)).cpu(), []
     monkeypatch.setattr(_torch, "multiplies_bfloat16", lambda _: False)
     for is_exact in (False, True):
         monkeypatch.setattr(_torch, "multiplies_exactly", lambda _, answer=is_exact: answer)

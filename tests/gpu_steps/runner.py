@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import subprocess
@@ -22,11 +23,13 @@ class Step:
     name: str
     command: list
     variables: dict[str, str] = field(default_factory=dict)
+    seconds: float = math.inf  # Its own limit, so that a hang leaves time for the steps after it.
+    is_alone: bool = False  # No other step runs beside it.
 
 
 class _Running:
     def __init__(self, step, report, cwd):
-        self.name, self._report = step.name, report
+        self.step, self.name, self._report = step, step.name, report
         self._began = time.monotonic()
         self._rest, self._last_words = b"", collections.deque(maxlen=SHOWN_LINES)
         self._is_late = False
@@ -51,7 +54,7 @@ class _Running:
         for line in filter(None, (line.decode(errors="replace").rstrip() for line in lines)):
             self._last_words.append(line)
             self._report.wrote(self.name, line)
-        now = time.monotonic()
+        now, deadline = time.monotonic(), min(deadline, self._began + self.step.seconds)
         if status is not None:
             self._signal(signal.SIGKILL)
             self._process.stdout.close()
@@ -74,6 +77,8 @@ def run(steps, report, *, cwd, deadline, at_once=1):
     waiting, running = collections.deque(steps), []
     while True:
         while waiting and len(running) < at_once and time.monotonic() < deadline:
+            if running and (waiting[0].is_alone or running[0].step.is_alone):
+                break
             running.append(_Running(waiting.popleft(), report, cwd))
         if not running:
             return
