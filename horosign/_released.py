@@ -37,7 +37,6 @@ def publish(*modules: str) -> None:
         for kind in map(vars(module).get, module.__all__):
             if isinstance(kind, type) and "._" in (home := kind.__module__):
                 kind.__module__ = module.__name__
-                if torch.__version__ >= "2.6":
-                    # A script that allows the class to torch.load does so by its new name alone.
-                    old_name = f"{old_names.get(home, home)}.{kind.__qualname__}"
-                    torch.serialization.add_safe_globals([(kind, old_name)])
+                # A script that allows the class to torch.load does so by its new name alone.
+                old_name = f"{old_names.get(home, home)}.{kind.__qualname__}"
+                torch.serialization.add_safe_globals([(kind, old_name)])

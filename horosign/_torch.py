@@ -7,6 +7,7 @@ import ctypes
 import dataclasses
 import functools
 import gc
+import importlib
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,18 +20,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 implementation: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
-# Where increment_version is sure to take a list, and to pass over inference tensors.
-_MARKS_MANY = torch.__version__ >= "2.7"
+# Whether a TCPStore on libuv, its default backend, can serve on a socket that it is given.
+LIBUV_TAKES_SOCKETS = torch.__version__ >= "2.8"
 
 
 def mark_changed(tensors: Iterable[torch.Tensor]) -> None:
     """Tell autograd of writes through raw pointers."""
-    if _MARKS_MANY:
-        torch.autograd.graph.increment_version(list(tensors))
-        return
-    for tensor in tensors:
-        if not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)
+    torch.autograd.graph.increment_version(list(tensors))
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -73,6 +69,14 @@ def default_store() -> Any:
     return None
 
 
+def has_nccl_group() -> bool:
+    """Whether any group of torch.distributed's runs on NCCL."""
+    if not torch.distributed.is_available():
+        return False
+    configs = torch.distributed.distributed_c10d._world.pg_backend_config
+    return any("nccl" in config for config in list(configs.values()))
+
+
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
@@ -95,7 +99,7 @@ def multiplies_bfloat16(device: torch.device) -> bool:
     """Whether the hardware does. Elsewhere torch emulates it, more slowly than fp32."""
     if device.type == "cuda":
         return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())  # From torch 2.5 on.
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -191,6 +195,37 @@ def sharded_like(like: Any, shard: torch.Tensor) -> torch.Tensor:
     spec = dataclasses.replace(like._spec, tensor_meta=meta)
     sharded: torch.Tensor = type(like)(shard.detach(), spec, requires_grad=False)
     return sharded
+
+
+@contextlib.contextmanager
+def saving_in_any_group() -> Iterator[None]:
+    """Around `dcp.save`, which in torch 2.6 mistakes its group's first rank for the job's."""
+    saver: Any = importlib.import_module("torch.distributed.checkpoint.state_dict_saver")
+    if torch.__version__ >= "2.8":
+        yield
+        return
+    stock = saver._DistWrapper
+
+    def mended(group: Any, *args: Any) -> Any:
+        wrapper = stock(group, *args)
+        if group is not None and not hasattr(wrapper, "global_coordinator_rank"):
+            first = torch.distributed.get_global_rank(group, wrapper.coordinator_rank)
+            wrapper.coordinator_rank = first
+        return wrapper
+
+    saver._DistWrapper = mended
+    try:
+        yield
+    finally:
+        saver._DistWrapper = stock
+
+
+def load_shards_alone(shards: dict[str, Any], reader: Any) -> None:
+    """`dcp.load` without the other ranks, for which torch 2.6's has no keyword."""
+    loader: Any = importlib.import_module("torch.distributed.checkpoint.state_dict_loader")
+    has_keyword = "no_dist" in inspect.signature(loader.load).parameters
+    load = loader.load if has_keyword else loader._load_state_dict
+    load(shards, storage_reader=reader, no_dist=True)
 
 
 def drop_gathered_weights() -> None:

@@ -170,8 +170,10 @@ if __name__ == "__main__":
     gc.disable()
     import torch._dynamo  # noqa: F401  Which torch's optimizers load.
 
+    import fsdp_on_cpu
     import horosign  # noqa: F401
 
+    fsdp_on_cpu.allow()
     for name in sys.argv[1:]:
         __import__(name)
     gc.freeze()

@@ -64,6 +64,6 @@ def other_than_the_cpu(device):
                 "_get_capturable_supported_devices",
                 "_get_fused_kernels_supported_devices",
             }:
-                stack.enter_context(mock.patch.object(module, name, lambda **_: ["meta"]))
+                stack.enter_context(mock.patch.object(module, name, lambda **_: ["cuda", "meta"]))
         stack.enter_context(_ReadableMeta())
         yield "meta"

@@ -37,7 +37,7 @@ def rounded(x, dtype):
     x = np.asarray(x, np.float32)
     bits = x.view(np.uint32)
     bits = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
-    return np.where(np.isnan(x), x, bits.view(np.float32))
+    return np.where(np.isnan(x), x, bits.astype(np.uint32).view(np.float32))
 
 
 def same_bits(a, b):

@@ -235,10 +235,12 @@ def _serve(at: Endpoint, seconds: float) -> Any:
         family = socket.AF_INET6 if ":" in at.host else socket.AF_INET
         with contextlib.suppress(OSError):  # Another tenant has the port, or torch will say who.
             listener = socket.create_server(at, family=family, backlog=socket.SOMAXCONN).detach()
+    how = {
+        "master_listen_fd": listener,
+        "use_libuv": listener is None or _torch.LIBUV_TAKES_SOCKETS,
+    }
     try:
-        return _tcp_store(
-            host, at.port, seconds, is_master=True, multi_tenant=True, master_listen_fd=listener
-        )
+        return _tcp_store(host, at.port, seconds, is_master=True, multi_tenant=True, **how)
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise HorosignError(

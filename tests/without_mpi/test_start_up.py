@@ -5,6 +5,7 @@ import signal
 import socket
 
 import pytest
+import torch
 
 from by_hand import WAIT, until
 
@@ -137,6 +138,10 @@ def test_what_earlier_attempts_left_in_the_store_misleads_nobody(job):
     assert [rank.succeeds()[-2:] for rank in (first, *later)] == ["6\n"] * 3
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.distributed.Store, "list_keys"),
+    reason="this torch cannot list a store's keys",
+)
 def test_the_store_is_never_unpickled_and_never_holds_the_secret(job):
     source = f"""
 import pickle

@@ -52,7 +52,7 @@ def save(shards: Tensors, part: Path) -> None:
     """The ranks of the host call it together."""
     if shards:
         group = next(iter(shards.values())).device_mesh.get_group()
-        with _library() as dcp:
+        with _library() as dcp, _torch.saving_in_any_group():
             dcp.save(shards, storage_writer=dcp.FileSystemWriter(part), process_group=group)
 
 
@@ -100,5 +100,5 @@ def cut(things: Mapping[str, Any], own: Part, part: Path | None, is_sharded: boo
     fitted: Part = map_leaves(own, placed)
     if wanted:
         with _library() as dcp:
-            dcp.load(wanted, storage_reader=dcp.FileSystemReader(str(part)), no_dist=True)
+            _torch.load_shards_alone(wanted, dcp.FileSystemReader(str(part)))
     return fitted
