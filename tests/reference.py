@@ -261,13 +261,51 @@ def in_blocks(x):
     return np.pad(np.ravel(x), (0, -np.size(x) % 64)).reshape(-1, 64)
 
 
+def _bfloat16(x):
+    return rounded(x, "bfloat16").astype(x.dtype)
+
+
+def _gain(q, total, count):
+    """What the size `q` takes off the squared error of `count` sizes that add up to `total`."""
+    q = q.astype(np.float64)
+    return q * (2 * total.astype(np.float64) - count * q)
+
+
 @quiet
-def scaled_signs(d, counts):
-    """The ballot of local steps, for blocks of which `counts` elements each exist."""
+def signs_or_peaks(d, counts):
+    """For rows of 64: the scale of the signs, the places of the peaks, and whether peaks win."""
     p = functools.reduce(np.add, np.split(np.abs(d), 8, axis=1)).T
     total = ((p[0] + p[4]) + (p[2] + p[6])) + ((p[1] + p[5]) + (p[3] + p[7]))
-    scale = rounded(total / np.asarray(counts, d.dtype), "bfloat16").astype(d.dtype)[:, None]
-    return np.where(d < 0, -scale, scale)
+    scale = _bfloat16(total / np.asarray(counts, d.dtype))
+    places = np.argsort(-np.abs(d), axis=1, kind="stable")[:, :3]
+    sizes = np.take_along_axis(np.abs(d), places, 1).T
+    first, second, third = _gain(_bfloat16(sizes), sizes, 1)
+    has_peaks = np.isfinite(scale) & (first + second + third > _gain(scale, total, counts))
+    return scale, places, has_peaks
+
+
+def compact(d, counts):
+    """What a round's ballot says of rows of 64, of which `counts` exist and the rest are zeros."""
+    scale, places, has_peaks = signs_or_peaks(d, counts)
+    signs = np.where(d < 0, -scale[:, None], scale[:, None])
+    peaks = np.zeros_like(d)
+    np.put_along_axis(peaks, places, _bfloat16(np.take_along_axis(d, places, 1)), 1)
+    return np.where(has_peaks[:, None], peaks, signs)
+
+
+@quiet
+def levels_and_scale(d):
+    """For rows of 64: whole numbers from -7 to 7, and a column of what one level stands for."""
+    scale = _bfloat16(np.abs(d).max(axis=1, keepdims=True) / d.dtype.type(7))
+    levels = np.where((scale > 0) & np.isfinite(scale), np.rint(np.clip(d / scale, -7, 7)), 0)
+    return levels.astype(np.int8), scale
+
+
+@quiet
+def fine(d):
+    """What a flush's ballot says of rows of 64."""
+    levels, scale = levels_and_scale(d)
+    return levels * scale
 
 
 def mean_of(ballots, like):
@@ -311,11 +349,11 @@ class LocalTraining:
         part = slice(*(n * len(self.s) // self.choice.steps for n in (turn, turn + 1)))
         exists = self.exists[part]
         distances = (np.where(exists, self.s[part] - w[part], 0) for w in self.w)
-        own = ballots = [scaled_signs(d, exists.sum(1)) for d in distances]
+        own = ballots = [compact(d, exists.sum(1)) for d in distances]
         if self.sharded:
             r = self.remainder[part]
             r[:] = rounded(r + mean_of([q.astype(np.float32) for q in own], r), "bfloat16")
-            ballots = [scaled_signs(r, 64)]
+            ballots = [compact(r, 64)]
             r[:] = rounded(r - ballots[0], "bfloat16")
         self.sent.append((part, own, mean_of(ballots, self.s[part])))
 

@@ -43,22 +43,30 @@ void advance(const Kernels& kernels, const Table& table,
                   pointer<int32_t>(edited), pointer(stream));
 }
 
-Distances distances(const Table& table, bool whole) {
+Distances distances(const Table& table, uint8_t code) {
   const auto& [stretches, count, dtype, rule] = table;
-  return {pointer<Stretch>(stretches), count, static_cast<DType>(dtype), whole};
+  return {pointer<Stretch>(stretches), count, static_cast<DType>(dtype), static_cast<Code>(code)};
 }
 
-void measure(const Kernels& kernels, const Table& table, bool whole, Address ballot,
+void measure(const Kernels& kernels, const Table& table, uint8_t code, Address ballot,
              Address nonfinite, Address stream) {
-  kernels.measure(distances(table, whole), pointer(ballot), pointer<int32_t>(nonfinite),
+  kernels.measure(distances(table, code), pointer(ballot), pointer<int32_t>(nonfinite),
                   pointer(stream));
 }
 
-void outer_step(const Kernels& kernels, const Table& table, bool whole, Address ballots, int voters,
-                int64_t words, Address own, double lr, double momentum, Address stream) {
-  kernels.outer_step(distances(table, whole),
-                     {pointer(ballots), voters, words, pointer(own), lr, momentum},
+void outer_step(const Kernels& kernels, const Table& table, uint8_t code, Address ballots,
+                int voters, int64_t words, Address own, double lr, double momentum, bool settles,
+                Address stream) {
+  kernels.outer_step(distances(table, code),
+                     {pointer(ballots), voters, words, pointer(own), lr, momentum, settles},
                      pointer(stream));
+}
+
+// An argument before the last can have no default, so this form leaves `settles` out.
+void outer_step_that_moves(const Kernels& kernels, const Table& table, uint8_t code,
+                           Address ballots, int voters, int64_t words, Address own, double lr,
+                           double momentum, Address stream) {
+  outer_step(kernels, table, code, ballots, voters, words, own, lr, momentum, false, stream);
 }
 
 void unpack(const Kernels& kernels, const Table& table, Planes planes, Address stream) {
@@ -102,6 +110,7 @@ void bind_kernels(py::module_& module) {
       .def("advance", &advance, without_gil)
       .def("measure", &measure, without_gil)
       .def("outer_step", &outer_step, without_gil)
+      .def("outer_step", &outer_step_that_moves, without_gil)
       .def("unpack", &unpack, without_gil)
       .def("tally", &tally, without_gil)
       .def("count", &count, without_gil)

@@ -138,9 +138,10 @@ struct Adder {
   void operator()(const MeanRequest& request) const {
     const TensorType& ballot = tensors.at(0);
     if (ballot.dtype != DType::Int16) return (*this)(AllreduceRequest{{Op::Average}});
-    exchange_blocks(program, request.exchange, ballot.shape.at(0),
-                    static_cast<const Block*>(operation.inputs[0]),
-                    static_cast<Block*>(operation.outputs[0]), operation.remainder);
+    const bool is_fine = ballot.shape.at(1) == sizeof(FineBlock) / sizeof(int16_t);
+    exchange_blocks(program, request.exchange, is_fine ? Code::Fine : Code::Compact,
+                    ballot.shape.at(0), operation.inputs[0], operation.outputs[0],
+                    operation.remainder);
   }
 
   void operator()(const VerdictRequest&) const {

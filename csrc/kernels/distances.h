@@ -2,12 +2,10 @@
 // CUDA. types.h states the arithmetic. `F` is a format from formats.h.
 #pragma once
 
+#include "kernels/codes.h"
 #include "kernels/rules.h"
 
 namespace horosign {
-
-// A block's sizes are added up in this many sums, each over every eighth element.
-constexpr int kPartialSums = 8;
 
 // A rank's own weight. `master` counts only if it `has_master`.
 template <class F>
@@ -17,27 +15,6 @@ HOROSIGN_INLINE typename F::Value own_weight(typename F::Raw weight, typename F:
     if (has_master) return reconcile<F>(weight, master);
   }
   return F::widen(weight);
-}
-
-template <class V>
-HOROSIGN_INLINE V size_of(V distance) {
-  return distance < 0 ? -distance : distance;
-}
-
-template <class T>
-HOROSIGN_INLINE uint16_t scale_of(const T (&sums)[kPartialSums], int count) {
-  const T even = (sums[0] + sums[4]) + (sums[2] + sums[6]);
-  const T odd = (sums[1] + sums[5]) + (sums[3] + sums[7]);
-  return BFloat16<ScalarLanes>::narrow(static_cast<float>((even + odd) / T(count)));
-}
-
-HOROSIGN_INLINE bool is_finite_scale(uint16_t scale) {
-  return (scale & 0x7fff) < BFloat16<ScalarLanes>::kInfinity;
-}
-
-template <class T>
-HOROSIGN_INLINE T widen_scale(uint16_t scale) {
-  return BFloat16<ScalarLanes>::widen(scale);
 }
 
 // An OuterStep's scalars, each rounded once.
@@ -63,6 +40,12 @@ HOROSIGN_INLINE void outer_element(V& own, V& shared, V& m, bool has_momentum, V
   const V move = f.lr * direction;
   shared = shared - move;
   own = own + (ballot - move);
+}
+
+// The weight after a step that settles.
+template <class V, class T>
+HOROSIGN_INLINE V settled(V shared, V sum, const OuterFactors<T>& f) {
+  return shared - sum / f.voters;
 }
 
 }  // namespace horosign

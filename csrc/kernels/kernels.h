@@ -29,8 +29,9 @@ class Kernels {
   // edited: it replaces the shared one first, and sets edited[i] to 1 for its tensor.
   virtual void advance(const Tracks& tracks, int32_t* edited, Stream stream) const = 0;
 
-  // Writes the blocks of the stretches' ballot, with spare bits cleared. Sets nonfinite[i] to 1 if
-  // a scale of stretch i is not finite, unless `nonfinite` is null.
+  // Writes the blocks of the stretches' ballot, with spare bits cleared. Unless `nonfinite` is
+  // null, sets nonfinite[i] to 1 if a block of stretch i has a scale that is not finite: that of
+  // its signs under any code, or that of its levels.
   virtual void measure(const Distances& distances, void* ballot, int32_t* nonfinite,
                        Stream stream) const = 0;
 

@@ -10,6 +10,11 @@ void refuse_dtype(DType dtype, const char* kernel) {
                               std::to_string(static_cast<int>(dtype)));
 }
 
+void check_code(Code code) {
+  if (code == Code::Compact || code == Code::Whole || code == Code::Fine) return;
+  throw std::invalid_argument("a ballot has no code " + std::to_string(static_cast<int>(code)));
+}
+
 void check_voters(int voters) {
   if (voters >= 1 && voters <= kMaxVoters) return;
   throw std::invalid_argument("a vote takes 1 to " + std::to_string(kMaxVoters) + " ballots, not " +

@@ -8,6 +8,7 @@ namespace horosign {
 
 // Each throws std::invalid_argument.
 [[noreturn]] void refuse_dtype(DType dtype, const char* kernel);
+void check_code(Code code);
 void check_voters(int voters);
 void check_reduction(const Reduction& reduction);
 

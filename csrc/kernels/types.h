@@ -102,11 +102,46 @@ struct Tracks {
   Bits bits[Track::kMoves];
 };
 
-// 64 elements of a ballot of local steps: each is `scale`, a bfloat16, negated if its bit is set.
+// How a ballot of local steps holds each 64 distances d. A number becomes a bfloat16 by way of
+// fp32, and elements that do not exist count as +0. Bytes that are all zero decode to zeros.
+enum class Code : uint8_t {
+  Compact = 0,  // A Block.
+  Whole = 1,    // 64 numbers, d itself.
+  Fine = 2,     // A FineBlock.
+};
+
+// Signs or peaks, whichever leaves the smaller squared error.
+//
+// Signs: each element is `scale`, a bfloat16, negated if its bit is set. The scale is total / count
+// over the elements that exist. With p[j] the sum of every eighth |d| from j on, the total is
+// ((p0+p4) + (p2+p6)) + ((p1+p5) + (p3+p7)).
+//
+// Peaks, if `scale` has its sign bit: the three elements of the largest |d|, and +0 for the others.
+// Among equals the first count. In the order of their places, bytes 0 to 5 hold them as bfloat16,
+// and bytes 6 to 8 hold their places.
+//
+// A size q that stands for n sizes whose sum is t takes q * (2*t - n*q) off the squared error.
+// Peaks are chosen if their three such gains, in fp64 and added from the largest |d| down, are more
+// than the gain of the signs, and the scale of the signs is finite.
 struct Block {
+  static constexpr uint16_t kHasPeaks = 0x8000;
   uint8_t negative[8];
   uint16_t scale;
 };
+
+// Each element is level * scale. The scale is the largest |d| / 7, as a bfloat16. A level is
+// d / scale, held within -7 and 7 and rounded to the nearest whole number, with ties to even. It is
+// 0 if the scale is 0 or not finite. Element i has four bits of byte i / 2, the low ones if i is
+// even, in two's complement.
+//
+// No element is further from its d than (1 + 2^-7) / 14 of the block's largest |d|, plus 2^-131.
+struct FineBlock {
+  static constexpr int kTopLevel = 7;
+  uint8_t levels[32];
+  uint16_t scale;
+};
+
+static_assert(sizeof(Block) == 10 && sizeof(FineBlock) == 34);
 
 // Consecutive elements of one tensor under local steps. Every field takes eight bytes, as in a
 // Slot. All but the weight are fp32, or fp64 for fp64 weights, as is the arithmetic.
@@ -120,13 +155,11 @@ struct Stretch {
 };
 
 // The table is in host memory and is read during the call. A distance is d = shared - weight.
-// A block's scale is the mean of |d| over the elements that exist: with p[j] the sum of every
-// eighth from j on, (((p0+p4) + (p2+p6)) + ((p1+p5) + (p3+p7))) / count, to fp32 and then bfloat16.
 struct Distances {
   const Stretch* stretches;
   int64_t count;
   DType dtype;
-  bool whole;  // A ballot holds d itself, 64 numbers in place of each Block.
+  Code code;
 };
 
 // With a = (0 + each ballot in turn) / voters: m = momentum*m + a, move = lr * (a + momentum*m),
@@ -137,6 +170,8 @@ struct OuterStep {
   int64_t words;        // The blocks of each.
   const void* own;      // This rank's ballot. Null counts as zeros.
   double lr, momentum;
+  // For a flush: weight = shared - a, and nothing else changes. It needs no own, lr or momentum.
+  bool settles = false;
 };
 
 // Planes that hold the tally's carry for `voters` voters: enough bits for 0 to voters - 1.

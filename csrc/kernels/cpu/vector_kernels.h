@@ -49,21 +49,21 @@ class VectorKernels final : public Kernels {
 
   void measure(const Distances& distances, void* ballot, int32_t* nonfinite,
                Stream team) const override {
+    check_code(distances.code);
     with_float_format<L>(distances.dtype, "measure", [&](auto format) {
       using F = decltype(format);
       each_row<F>(distances.stretches, distances.count, team, nonfinite, [&](const Stretch& own) {
-        return !measure_stretch<F>(own, distances.whole, ballot);
+        return !measure_stretch<F>(own, distances.code, ballot);
       });
     });
   }
 
   void outer_step(const Distances& distances, const OuterStep& step, Stream team) const override {
+    check_code(distances.code);
     with_float_format<L>(distances.dtype, "outer_step", [&](auto format) {
       using F = decltype(format);
-      const auto pass =
-          distances.whole ? outer_step_stretch<F, true> : outer_step_stretch<F, false>;
       each_row<F>(distances.stretches, distances.count, team, nullptr, [&](const Stretch& own) {
-        pass(own, step);
+        outer_step_stretch<F>(own, distances.code, step);
         return false;
       });
     });

@@ -57,16 +57,18 @@ class GridKernels final : public Kernels {
 
   void measure(const Distances& distances, void* ballot, int32_t* nonfinite,
                Stream stream) const override {
+    check_code(distances.code);
     with_float_format<ThreadLanes>(distances.dtype, "measure", [&](auto format) {
       using F = decltype(format);
-      launch_over<F>(distances, Measure<F>{distances.whole, ballot, nonfinite}, stream);
+      launch_over<F>(distances, Measure<F>{distances.code, ballot, nonfinite}, stream);
     });
   }
 
   void outer_step(const Distances& distances, const OuterStep& step, Stream stream) const override {
+    check_code(distances.code);
     with_float_format<ThreadLanes>(distances.dtype, "outer_step", [&](auto format) {
       using F = decltype(format);
-      const StepOuter<F> body{distances.whole, step, factors_of<typename F::Number>(step)};
+      const StepOuter<F> body{distances.code, step, factors_of<typename F::Number>(step)};
       launch_over<F>(distances, body, stream);
     });
   }

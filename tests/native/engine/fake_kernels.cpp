@@ -60,8 +60,9 @@ class QueuedKernels final : public Kernels {
 
   void outer_step(const Distances& given, const OuterStep& how, Stream stream) const override {
     over(given, stream, [how](const Distances& copy) {
-      const OuterStep step{memory_behind(how.ballots), how.voters, how.words,
-                           memory_behind(how.own),     how.lr,     how.momentum};
+      OuterStep step = how;
+      step.ballots = memory_behind(how.ballots);
+      step.own = memory_behind(how.own);
       cpu().outer_step(copy, step, nullptr);
     });
   }

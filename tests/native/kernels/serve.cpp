@@ -129,12 +129,13 @@ class Request {
       const auto table = list([&] {
         return Stretch{pointer(), pointer<float>(), pointer(), pointer(), next(), next()};
       });
-      const Distances distances{table.data(), int64_t(table.size()), DType(next()), next() != 0};
+      const Distances distances{table.data(), int64_t(table.size()), DType(next()), Code(next())};
       void* const ballots = pointer();
       if (kernel == kMeasure) kernels.measure(distances, ballots, pointer<int32_t>(), nullptr);
       if (kernel == kOuterStep) {
         kernels.outer_step(
-            distances, {ballots, int(next()), next(), pointer(), next<double>(), next<double>()},
+            distances,
+            {ballots, int(next()), next(), pointer(), next<double>(), next<double>(), next() != 0},
             nullptr);
       }
     }
