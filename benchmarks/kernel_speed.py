@@ -20,7 +20,7 @@ from horosign._kernels import Rule
 VOTERS = 8
 LR = 2.0**-10
 BETA = 0.75  # Few bits, so that torch's results below are the kernels' whichever way it rounds.
-STATES = {Rule.SIGN: 0, Rule.MOMENTUM: 1, Rule.ADAMW: 3}
+STATES = {Rule.SIGN: 0, Rule.MOMENTUM: 1, Rule.ADAMW: 3, Rule.CARRY: 1}
 Work = Callable[[], object]
 
 
@@ -107,7 +107,10 @@ class Bench:
         self.cast(rule)
         self.commit(rule)
         check(torch.equal(self.weight, -LR * self.gradient.sign()), f"{rule.name}'s step")
-        if STATES[rule]:
+        if rule is Rule.CARRY:
+            value = self.gradient.to(self.state.dtype).clamp(-1, 1)
+            check(torch.equal(self.state[0], value - value.sign()), "the carry")
+        elif STATES[rule]:
             momentum = (1 - BETA) * self.gradient.to(self.state.dtype)
             check(torch.equal(self.state[0], momentum), f"{rule.name}'s momentum")
 
