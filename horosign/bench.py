@@ -56,7 +56,7 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
         return time.perf_counter() - began
 
     def slowest(seconds: float) -> float:
-        return float(hs.allreduce(torch.tensor(seconds), op=hs.Max))
+        return float(hs.allreduce(torch.tensor(seconds, dtype=torch.float64), op=hs.Max))
 
     repeats = min(max(int(_LONG_SECONDS / slowest(once())), 3), 200)
     once()  # Ranks leave a collective at different times.

@@ -1,6 +1,7 @@
 """hs.optim on its own: a world of one rank, without MPI."""
 
 import copy
+import gc
 import inspect
 import math
 
@@ -9,6 +10,7 @@ import torch
 
 import horosign as hs
 import reference
+from horosign.optim._bucket import Bucket
 from reference import array, same_bits
 from training import DTYPES, SIGN_OPTIMIZERS, assert_same, awkward, build, push, snapshot, weights
 
@@ -161,3 +163,44 @@ def test_tensors_that_change_their_form_in_place_after_steady_steps_are_noticed(
             optimizer.step()
         ends.append(snapshot(model, optimizer))
     assert_same(*ends)
+
+
+@pytest.mark.parametrize("name", [*SIGN_OPTIMIZERS, "Muon", "SignMuon"])
+def test_torchs_default_dtype_changes_no_bit(name):
+    """bfloat16 cannot count past 256."""
+
+    def run(default):
+        model = weights("cpu")
+        optimizer = build(name, model.parameters())
+        train(model, optimizer, [1])
+        for state in optimizer.state.values():
+            state["step"] = 300
+        torch.set_default_dtype(default)
+        try:
+            train(model, optimizer, range(4))
+        finally:
+            torch.set_default_dtype(torch.float32)
+        return snapshot(model, optimizer)
+
+    assert_same(run(torch.bfloat16), run(torch.float32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sign_muon_holds_four_bytes_a_matrix_weight_between_cast_and_commit(dtype, monkeypatch):
+    def alive():
+        tensors = (thing for thing in gc.get_objects() if type(thing) is torch.Tensor)
+        storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for t in tensors}
+        return sum(storage.nbytes() for storage in storages.values())
+
+    def commit(*args, stock=Bucket.commit):
+        at_commits.append(alive())
+        stock(*args)
+
+    model, at_commits = weights("cpu", [(128, 128)], dtype), []
+    optimizer = hs.optim.SignMuon(model.parameters(), lr=1e-3)
+    train(model, optimizer, [1])
+    monkeypatch.setattr(Bucket, "commit", commit)
+    gc.collect()
+    before = alive()
+    optimizer.step()
+    assert round((at_commits[0] - before) / 128**2) == 4

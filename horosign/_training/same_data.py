@@ -22,7 +22,7 @@ def describe_gradients(entries: Sequence[Entry]) -> str:
         values = (gradient.coalesce().values() if gradient.is_sparse else gradient).detach()
         values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
         head = values.flatten()[:_ELEMENTS].float()
-        places = torch.arange(len(head), device=head.device).cos()
+        places = torch.arange(len(head), dtype=head.dtype, device=head.device).cos()
         numbers += [values.norm().float(), (head * places).sum()]
     found = torch.stack([n.to(numbers[0].device) for n in numbers]).tolist() if numbers else []
     return digest([f"{n:.2e}" for n in found]) if any(0 < abs(n) < torch.inf for n in found) else ""

@@ -178,7 +178,9 @@ class Bucket:
             return
         for place, (entry, gradient) in enumerate(zip(self.entries, gradients, strict=True)):
             if gradient is not None:
-                self._gradients[place] = entry.conformed(gradient, self._grad_dtype, "the gradient")
+                # What Python reads is widened as it is read, so that no wide copy is held.
+                dtype = gradient.dtype if self._rule._partly_in_python else self._grad_dtype
+                self._gradients[place] = entry.conformed(gradient, dtype, "the gradient")
         for entry, state in zip(self.entries, states, strict=True):
             entry.adopt(state, self._rule.state_names)
             state.setdefault("step", 0)

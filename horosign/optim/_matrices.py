@@ -65,7 +65,7 @@ def directions(
         if gradient is None:
             torch.mul(momentum, kept, out=own)
         else:
-            torch.lerp(momentum, gradient, 1 - kept, out=own)
+            torch.lerp(momentum, gradient.to(momentum.dtype), 1 - kept, out=own)
         if entry.is_shard:
             matrix.copy_(_shards.whole(_torch.sharded_like(entry.parameter, own)).reshape(shape))
     return [

@@ -141,7 +141,10 @@ class Muon(_MuonBase):
                 momenta,
                 [state["exp_avg_sq"] for state in states],
                 [],
-                [torch.tensor(float(state.get("step", 0)), device="cpu") for state in states],
+                [
+                    torch.tensor(state.get("step", 0), dtype=torch.float64, device="cpu")
+                    for state in states
+                ],
                 amsgrad=False,
                 maximize=False,
                 beta1=float(group["betas"][0]),

@@ -23,9 +23,9 @@ def sample_of(entries: Sequence[Entry], turn: int) -> torch.Tensor:
     """A copy of evenly spread elements of one gradient, filled up with zeros."""
     trained = [entry for entry in entries if entry.parameter.requires_grad] or entries
     if not trained:
-        return torch.zeros(_SAMPLE_ELEMENTS)
+        return torch.zeros(_SAMPLE_ELEMENTS, dtype=torch.float32)
     entry = trained[turn * _STRIDE % len(trained)]
-    sample = torch.zeros(_SAMPLE_ELEMENTS, device=entry.device)
+    sample = torch.zeros(_SAMPLE_ELEMENTS, dtype=torch.float32, device=entry.device)
     if (gradient := entry.gradient) is not None:
         size, stride = min(_SAMPLE_ELEMENTS, entry.numel), max(entry.numel // _SAMPLE_ELEMENTS, 1)
         dense = entry.conformed(gradient, gradient.dtype, "the gradient").detach()
