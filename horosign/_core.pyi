@@ -1,7 +1,7 @@
 # The interface of csrc/bindings. Memory is passed as addresses.
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, overload
 
 _Planes: TypeAlias = tuple[int, int]
 _Table: TypeAlias = tuple[int, int, int, int]
@@ -16,12 +16,28 @@ class Kernels:
         self, table: _Table, moves: Sequence[_Planes], edited: int, stream: int, /
     ) -> None: ...
     def measure(
-        self, table: _Table, whole: bool, ballot: int, nonfinite: int, stream: int, /
+        self, table: _Table, code: int, ballot: int, nonfinite: int, stream: int, /
     ) -> None: ...
+    @overload
     def outer_step(
         self,
         table: _Table,
-        whole: bool,
+        code: int,
+        ballots: int,
+        voters: int,
+        words: int,
+        own: int,
+        lr: float,
+        momentum: float,
+        settles: bool,
+        stream: int,
+        /,
+    ) -> None: ...
+    @overload
+    def outer_step(
+        self,
+        table: _Table,
+        code: int,
         ballots: int,
         voters: int,
         words: int,
@@ -70,7 +86,7 @@ class Operation:
     def set_round(self, commits_seen: int, discard_lag: float, quorum: int, /) -> None: ...
     # With a remainder, the exchange is sharded.
     def set_mean(self, step: int, flushes: bool, remainder: int | None, /) -> None: ...
-    def set_gpu(self, gpu: Gpu, stream: int, /) -> None: ...
+    def set_gpu(self, gpu: Gpu, stream: int, nccl_is_taken: bool, /) -> None: ...
     def set_root(self, root: int, /) -> None: ...
     def set_splits(self, rows: Sequence[int], /) -> None: ...
     def set_report(self, report: bytes, /) -> None: ...  # Barrier, cast and ballot.

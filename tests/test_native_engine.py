@@ -35,8 +35,9 @@ LOGS = {
         "rank 1 has no NCCL (cannot open libnccl.so.2: it is not loaded)"
     ),
     "ranks_that_share_a_gpu_stage": STAGED.format("ranks 1, 2 share a GPU"),
-    "a_secret_keeps_nccl_inside_a_host": STAGED.replace("MPI,", "ZeroMQ,").format(
-        "HOROSIGN_SECRET is set, and NCCL would send in the clear between the hosts of ranks 0, 1"
+    "ranks_that_have_used_nccl_stage_once_it_is_taken": STAGED.format(
+        'torch.distributed or voters="hosts" uses NCCL on these GPUs already, and two '
+        "communicators at once can deadlock"
     ),
     "a_call_that_is_forced_to_block_is_not_aborted_but_its_rank_still_fails": (
         "horosign: warning: NCCL or the GPU of rank 0 on node has not stopped in 5 s, and may yet "

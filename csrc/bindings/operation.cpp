@@ -131,8 +131,8 @@ void set_quiet(Operation& operation) {
   if (request.is<FlushRequest>()) request.details = WithdrawalRequest{};
 }
 
-void set_gpu(Operation& operation, Gpu& gpu, Address stream) {
-  operation.request.on_gpu = true;
+void set_gpu(Operation& operation, Gpu& gpu, Address stream, bool nccl_is_taken) {
+  operation.request.placement = nccl_is_taken ? Placement::GpuWithNcclTaken : Placement::Gpu;
   operation.gpu = &gpu;
   operation.produced = std::make_unique<Fence>(gpu, pointer(stream));
 }

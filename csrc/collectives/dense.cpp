@@ -75,7 +75,7 @@ void allgather(Program& program, const void* input, void* output, const Parts& b
   const int64_t own = bytes.count(me);
   bool equal = own > 0;
   for (const int peer : program.peers()) equal = equal && bytes.count(peer) == own;
-  if (Builtins* builtins = program.builtins(); builtins && equal) {
+  if (Builtins* builtins = program.builtins(); builtins && equal && builtins->gathers(own)) {
     return program.builtin(0, [=] { builtins->allgather(input, output, own); });
   }
   for (const int peer : program.peers()) {

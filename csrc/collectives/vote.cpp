@@ -41,8 +41,9 @@ void builtin_allgather(Program& program, Builtins& builtins, const Vote& vote) {
 void exchange_ballots(Program& program, const Vote& vote, const std::vector<int>& voters) {
   if (vote.words == 0) return;
   const bool sharded = vote.exchange == Exchange::Sharded;
-  if (Builtins* builtins = program.builtins();
-      builtins && !sharded && static_cast<int>(voters.size()) == program.size()) {
+  if (Builtins* builtins = program.builtins(); builtins && !sharded &&
+                                               static_cast<int>(voters.size()) == program.size() &&
+                                               builtins->gathers(planes_bytes(vote.words, false))) {
     return builtin_allgather(program, *builtins, vote);
   }
   const int me = program.position();

@@ -10,22 +10,22 @@ void Decisions::refuse(int rank, const Request& request, std::string error, Fail
   answer(rank, request.id, FailedOutcome{failure, std::move(error)});
 }
 
-void Decisions::launch(std::map<int, Outcome> outcomes, bool on_gpu, size_t bytes) {
+void Decisions::launch(std::map<int, Outcome> outcomes, Placement placement, size_t bytes) {
   RankSet ranks;
   for (const auto& [rank, outcome] : outcomes) ranks.add(rank);
   const bool small = bytes <= kMaxFusedPieceBytes && fusion_bytes_ > 0;
-  const bool fuses = small && ranks.bits == open_ranks_.bits && on_gpu == open_on_gpu_ &&
+  const bool fuses = small && ranks.bits == open_ranks_.bits && placement == open_placement_ &&
                      open_bytes_ + bytes <= fusion_bytes_;
   if (!fuses) {
     ++number_;
     open_ranks_ = small ? ranks : RankSet();
-    open_on_gpu_ = on_gpu;
+    open_placement_ = placement;
     open_bytes_ = 0;
   }
   open_bytes_ += bytes;
   for (auto& [rank, outcome] : outcomes) {
     std::vector<Launch>& launches = launches_[rank].launches;
-    if (!fuses) launches.push_back({number_, ranks, {}});
+    if (!fuses) launches.push_back({number_, ranks, {}, placement});
     launches.back().outcomes.push_back(std::move(outcome));
   }
 }

@@ -25,7 +25,7 @@ class Decisions {
   void refuse(int rank, const Request& request, std::string error,
               Failure failure = Failure::Other);
   // Numbers an operation, in one launch with the one before if both are small and run alike.
-  void launch(std::map<int, Outcome> outcomes, bool on_gpu, size_t bytes);
+  void launch(std::map<int, Outcome> outcomes, Placement placement, size_t bytes);
 
   std::map<int, Decide> take();
   Clock::time_point last_decided() const { return last_decided_; }
@@ -39,7 +39,7 @@ class Decisions {
 
   // The last launch, while it can take more. No ranks if it cannot.
   RankSet open_ranks_;
-  bool open_on_gpu_ = false;
+  Placement open_placement_{};
   size_t open_bytes_ = 0;
 };
 

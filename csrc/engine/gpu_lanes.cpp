@@ -31,8 +31,10 @@ Lane GpuLanes::lane(Transport& transport) const {
 }
 
 // Every member comes to the same choice from the same offers.
-void GpuLanes::choose(Group& group, const std::vector<int>& ranks, int position) {
+void GpuLanes::choose(Group& group, const std::vector<int>& ranks, bool nccl_is_taken,
+                      int position) {
   std::string no_library, shared_gpu, in_the_clear;
+  bool spans_hosts = false;
   std::map<GpuTransport, int> wishes;
   std::map<std::string, int> users;
   for (size_t i = 0; i < ranks.size(); ++i) {
@@ -43,7 +45,9 @@ void GpuLanes::choose(Group& group, const std::vector<int>& ranks, int position)
     }
     const auto [user, is_first] = users.emplace(offer.gpu, ranks[i]);
     if (!is_first) shared_gpu = rank_list({user->second, ranks[i]}) + " share a GPU";
-    if (settings_.encrypts && settings_.hosts[ranks[i]] != settings_.hosts[ranks[0]]) {
+    if (settings_.hosts[ranks[i]] == settings_.hosts[ranks[0]]) continue;
+    spans_hosts = true;
+    if (settings_.encrypts) {
       in_the_clear =
           "HOROSIGN_SECRET is set, and NCCL would send in the clear between the hosts of " +
           rank_list({ranks[0], ranks[i]});
@@ -63,20 +67,28 @@ void GpuLanes::choose(Group& group, const std::vector<int>& ranks, int position)
     }
     return;
   }
-  const std::string obstacle = unfit.empty() ? shared_gpu : unfit;
-  group.route.over_nccl = obstacle.empty() && !wishes.count(GpuTransport::Mpi);
+  // Between the hosts of a ZeroMQ job, NCCL would need ports and addresses of its own.
+  const bool is_meant_to_stage = wishes.count(GpuTransport::Mpi) ||
+                                 (spans_hosts && (settings_.is_over_zeromq() || nccl_is_taken));
+  std::string obstacle = unfit.empty() ? shared_gpu : unfit;
+  if (obstacle.empty() && nccl_is_taken) {
+    obstacle =
+        "torch.distributed or voters=\"hosts\" uses NCCL on these GPUs already, and two "
+        "communicators at once can deadlock";
+  }
+  group.route.over_nccl = obstacle.empty() && !is_meant_to_stage;
   if (group.route.over_nccl) return;
   group.route.transport = staged_.get();
-  if (position == 0 && !wishes.count(GpuTransport::Mpi)) {
-    const std::string carrier = settings_.addresses.empty() ? "MPI" : "ZeroMQ";
+  if (position == 0 && !is_meant_to_stage) {
+    const std::string carrier = settings_.is_over_zeromq() ? "ZeroMQ" : "MPI";
     warn(settings_, "CUDA tensors travel through pinned memory and " + carrier +
                         ", not NCCL, because " + obstacle +
                         "; HOROSIGN_GPU_TRANSPORT=mpi chooses this without a warning");
   }
 }
 
-GpuLanes::Route GpuLanes::route(const RankSet& members, int position, Tag tag) {
-  const auto [place, is_new] = groups_.try_emplace(members.bits);
+GpuLanes::Route GpuLanes::route(const RankSet& members, bool nccl_is_taken, int position, Tag tag) {
+  const auto [place, is_new] = groups_.try_emplace({members.bits, nccl_is_taken});
   Group& group = place->second;
   if (group.route.transport || !group.route.refusal.empty()) return group.route;
   const std::vector<int> ranks = members.list();
@@ -90,7 +102,7 @@ GpuLanes::Route GpuLanes::route(const RankSet& members, int position, Tag tag) {
   group.talk->advance();
   if (!group.talk->finished()) return group.route;
   if (!group.route.over_nccl) {
-    choose(group, ranks, position);
+    choose(group, ranks, nccl_is_taken, position);
     if (group.route.over_nccl) {
       if (position == 0) nccl_->require(nccl_->GetUniqueId(&group.id), "ncclGetUniqueId");
       group.talk = std::make_unique<Program>(host_, ranks, position, tag + 1, 0);
@@ -99,9 +111,10 @@ GpuLanes::Route GpuLanes::route(const RankSet& members, int position, Tag tag) {
     return group.route;
   }
   if (!group.nccl) {
-    group.nccl = std::make_unique<NcclTransport>(*nccl_, *stream_, group.id, ranks, position);
+    group.nccl = std::make_unique<NcclTransport>(*nccl_, *stream_, group.id, ranks, position,
+                                                 settings_.nccl_slice_bytes);
   }
-  if (group.nccl->connected()) group.route.transport = group.nccl.get();
+  if (group.nccl->connected()) group.route.transport = group.route.nccl = group.nccl.get();
   return group.route;
 }
 

@@ -20,7 +20,8 @@ class GpuLanes {
   struct Route {
     Transport* transport = nullptr;
     std::string refusal;
-    bool over_nccl = false;  // Known before NCCL has connected.
+    bool over_nccl = false;         // Known before NCCL has connected.
+    NcclTransport* nccl = nullptr;  // The transport, if it is NCCL.
   };
 
   // Tags that `route` uses.
@@ -29,11 +30,11 @@ class GpuLanes {
   GpuLanes(Gpu& gpu, Lane host, const Settings& settings, const NcclFinder& find_nccl);
 
   // Every member asks at the same launch, and again until it has an answer.
-  Route route(const RankSet& ranks, int position, Tag tag);
-  bool knows(const RankSet& ranks) const { return groups_.count(ranks.bits); }
+  Route route(const RankSet& ranks, bool nccl_is_taken, int position, Tag tag);
+  bool knows(const RankSet& ranks, bool nccl_is_taken) const {
+    return groups_.count({ranks.bits, nccl_is_taken});
+  }
   Lane lane(Transport& transport) const;
-  // Of a group whose route is over NCCL.
-  NcclTransport& nccl(const RankSet& ranks) const { return *groups_.at(ranks.bits).nccl; }
   const GpuStream& stream() const { return *stream_; }
   Pool& pinned() const { return *pinned_; }
 
@@ -60,7 +61,7 @@ class GpuLanes {
     Route route;
   };
 
-  void choose(Group& group, const std::vector<int>& ranks, int position);
+  void choose(Group& group, const std::vector<int>& ranks, bool nccl_is_taken, int position);
 
   Lane host_;
   const Settings& settings_;
@@ -69,7 +70,7 @@ class GpuLanes {
   std::unique_ptr<Transport> staged_;
   std::optional<nccl::Api> nccl_;
   Offer offer_{};
-  std::map<std::string, Group> groups_;
+  std::map<std::pair<std::string, bool>, Group> groups_;  // By ranks, and whether NCCL is taken.
 };
 
 }  // namespace horosign

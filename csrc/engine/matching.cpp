@@ -114,8 +114,8 @@ std::optional<Difference> compare(const Request& a, const Request& b) {
   }
   if (a.is<CastRequest, BallotRequest>() && a.bytes() != b.bytes())
     return differ(with_words, "shape");
-  if (a.on_gpu != b.on_gpu) {
-    return differ([](auto& r) { return r.on_gpu ? "on CUDA" : "on the CPU"; }, "kind of device");
+  if (a.on_gpu() != b.on_gpu()) {
+    return differ([](auto& r) { return r.on_gpu() ? "on CUDA" : "on the CPU"; }, "kind of device");
   }
   if (const Reducing *x = a.reducing(), *y = b.reducing();
       x && (x->prescale != y->prescale || x->postscale != y->postscale)) {

@@ -141,15 +141,17 @@ void Member::on(int, Decide& message) {
     if (launch.number == 0) {
       for (OperationPtr& operation : operations) end(std::move(operation));
     } else {
-      runner_.launch(launch.number, std::move(launch.ranks), std::move(operations),
-                     std::move(ballots));
+      runner_.launch(std::move(launch), std::move(operations), std::move(ballots));
     }
   }
 }
 
-void Member::on(int from, Ping&) { send(from, Pong{blocked_seconds_}); }
+void Member::on(int from, Ping&) { send(from, Pong{blocked_seconds_, runner_.oldest_launch()}); }
 
-void Member::on(int from, Pong& message) { watchdog_.answered(from, message); }
+void Member::on(int from, Pong& message) {
+  watchdog_.answered(from, message);
+  runner_.note_peer(from, message.oldest_launch);
+}
 
 void Member::on(int, Abort& message) {
   fault_ = message;

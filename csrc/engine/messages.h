@@ -17,8 +17,9 @@ struct Launch {
   uint64_t number = 0;
   RankSet ranks;
   std::vector<Outcome> outcomes;
+  Placement placement = Placement::Cpu;
 
-  auto fields() { return std::tie(number, ranks, outcomes); }
+  auto fields() { return std::tie(number, ranks, outcomes, placement); }
 };
 
 // A stretch of one rank's time, in microseconds since the engines started.
@@ -45,7 +46,8 @@ struct Ping {
 
 struct Pong {
   double blocked_seconds = 0;  // How long a thread has waited for an operation to be matched.
-  auto fields() { return std::tie(blocked_seconds); }
+  uint64_t oldest_launch = 0;  // Of those that have not ended, or 0.
+  auto fields() { return std::tie(blocked_seconds, oldest_launch); }
 };
 
 struct Abort {

@@ -29,6 +29,15 @@ enum class Kind : uint8_t {
 
 enum class Op : uint8_t { Average, Sum, Adasum, Min, Max, Product, MajorityVote };
 
+// Where an operation runs. Of the members' answers, the last in this order holds for all.
+enum class Placement : uint8_t {
+  Cpu,
+  Gpu,
+  // Another engine, or torch, uses NCCL on that GPU. Kernels of two communicators that threads
+  // launch in no common order can wait for each other for ever.
+  GpuWithNcclTaken,
+};
+
 struct TensorType {
   DType dtype{};
   std::vector<int64_t> shape;
@@ -180,11 +189,12 @@ struct Request {
   int64_t count = -1;
 
   std::vector<TensorType> tensors;  // None from BarrierRequest to WithdrawalRequest.
-  bool on_gpu = false;
+  Placement placement = Placement::Cpu;
   bool quiet = false;  // The others may never submit it, so it is no sign of a stall.
 
   Details details;
 
+  bool on_gpu() const { return placement != Placement::Cpu; }
   Kind kind() const {
     return std::visit([](const auto& own) { return own.kKind; }, details);
   }
@@ -221,7 +231,7 @@ struct Request {
     return bytes;
   }
 
-  auto fields() { return std::tie(id, members, name, count, tensors, on_gpu, quiet, details); }
+  auto fields() { return std::tie(id, members, name, count, tensors, placement, quiet, details); }
 };
 
 }  // namespace horosign

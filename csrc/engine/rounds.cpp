@@ -96,7 +96,7 @@ void Rounds::close_round(Decisions& decisions) {
     return refuse_all(fault->error, decisions, fault->failure);
   const Request& first = ballots_.begin()->second;
   for (const int rank : members_) {
-    if (verdicts_[rank].front().on_gpu == first.on_gpu) continue;
+    if (verdicts_[rank].front().on_gpu() == first.on_gpu()) continue;
     return refuse_all("ranks " + std::to_string(rank) + " and " +
                           std::to_string(ballots_.begin()->first) + " hold the model of " +
                           label(first) + " on different kinds of device; use one on all ranks",
@@ -105,13 +105,17 @@ void Rounds::close_round(Decisions& decisions) {
   const VerdictOutcome shared{
       as_ballot(first).words, as_ballot(first).exchange, gather_reports(ballots_), 0, {}};
   std::map<int, Outcome> outcomes;
+  Placement placement{};
+  // A verdict is asked for long before its round, so the ballots know better.
+  for (const auto& [rank, ballot] : ballots_) placement = std::max(placement, ballot.placement);
   for (const int rank : members_) {
+    placement = std::max(placement, verdicts_[rank].front().placement);
     VerdictOutcome own = shared;
     if (ballots_.count(rank)) own.ballot_id = ballots_[rank].id;
     if (rank == members_.front()) own.discards = discards_by_member();
     outcomes[rank] = {take_verdict_id(rank), std::move(own)};
   }
-  decisions.launch(std::move(outcomes), first.on_gpu, first.bytes());
+  decisions.launch(std::move(outcomes), placement, first.bytes());
   ballots_.clear();
   since_ = Clock::now();
 }

@@ -75,12 +75,13 @@ void Runner::packed(OperationPtr operation, const int32_t* flags) {
   prepared.push_back(std::move(operation));
 }
 
-void Runner::launch(uint64_t number, RankSet ranks, std::vector<OperationPtr> operations,
+void Runner::launch(Launch launch, std::vector<OperationPtr> operations,
                     std::vector<OperationPtr> ballots) {
   if (runs_.empty()) busy_since_ = Clock::now();
   Run& run = runs_.emplace_back();
-  run.number = number;
-  run.ranks = std::move(ranks);
+  run.number = launch.number;
+  run.ranks = std::move(launch.ranks);
+  run.nccl_is_taken = launch.placement == Placement::GpuWithNcclTaken;
   run.operations = std::move(operations);
   run.ballots = std::move(ballots);
   for (const OperationPtr& operation : run.operations) {
@@ -96,16 +97,16 @@ bool Runner::start(Run& run, bool only_nccl_before) {
       static_cast<int>(std::find(ranks.begin(), ranks.end(), settings_.rank) - ranks.begin());
   const Tag tag = 1 + run.number * kTagsPerLaunch;
   Gpu* gpu = run.operations.front()->gpu;
-  GpuLanes::Route route;
+  const GpuLanes::Route& route = run.route;
   if (gpu) {
     // Making a communicator waits for the device, so no other may be at work.
-    if (!gpu_lanes(*gpu).knows(run.ranks) && &run != &runs_.front()) return false;
-    route = gpu_->route(run.ranks, position, tag + Program::kRounds);
-    run.over_nccl = route.over_nccl;
+    const bool is_known = gpu_lanes(*gpu).knows(run.ranks, run.nccl_is_taken);
+    if (!is_known && &run != &runs_.front()) return false;
+    run.route = gpu_->route(run.ranks, run.nccl_is_taken, position, tag + Program::kRounds);
     if (!route.transport && route.refusal.empty()) return false;
     // NCCL's kernels hold up the stream until the peers come. That must not keep an earlier
     // launch, which one of them could be waiting for, from ending.
-    if (run.over_nccl && !only_nccl_before) return false;
+    if (route.over_nccl && !only_nccl_before) return false;
     for (const auto* operations : {&run.operations, &run.ballots}) {
       for (const OperationPtr& operation : *operations) {
         operation->produced->hold(gpu_->stream().handle);
@@ -129,7 +130,7 @@ bool Runner::start(Run& run, bool only_nccl_before) {
 bool Runner::queue_on_nccl(Run& run) {
   const bool is_new = !queueing_.valid();
   if (is_new) {
-    queueing_ = gpu_->nccl(run.ranks).queue([&program = *run.program] { program.advance(); });
+    queueing_ = run.route.nccl->queue([&program = *run.program] { program.advance(); });
   }
   if (!is_ready(queueing_, is_new ? kQueueingTime : kQueueingTime.zero())) {
     gpu_->check();
@@ -142,7 +143,7 @@ bool Runner::queue_on_nccl(Run& run) {
 
 bool Runner::has_ended(Run& run, bool& moved) {
   if (!run.program) return true;
-  if (!run.over_nccl) {
+  if (!run.route.over_nccl) {
     moved = run.program->advance() || moved;
   } else if (!run.fence) {
     if (!queue_on_nccl(run)) return false;
@@ -155,6 +156,7 @@ bool Runner::has_ended(Run& run, bool& moved) {
     // After the fence, since a failing NCCL may end its kernels early.
     gpu_->check();
     if (!reached) return false;
+    if (run.route.nccl) run.route.nccl->has_progressed();  // Frees the events of its slices.
   }
   stats_.rounds += run.program->rounds_used;
   stats_.tally_seconds += run.program->work_seconds;
@@ -177,7 +179,7 @@ bool Runner::advance() {
     if (!has_ended(*run, moved)) {
       ++running;
       running_bytes += run->bytes;
-      only_nccl = only_nccl && run->over_nccl && run->fence;
+      only_nccl = only_nccl && run->route.over_nccl && run->fence;
       ++run;
       continue;
     }
@@ -195,17 +197,26 @@ bool Runner::advance() {
 
 // NCCL's own links can be down, with no error, while every engine answers over MPI.
 void Runner::limit_wait_for_nccl() {
-  if (runs_.empty() || !runs_.front().over_nccl) return;
+  if (runs_.empty() || !runs_.front().route.over_nccl) return;
   Run& run = runs_.front();
   // Twice, so that a frozen rank is found first, and named.
   const double limit = 2 * settings_.timeout_seconds;
+  // Asking the device takes a call, which the usual short wait can do without.
+  if (run.nccl_wait.seconds() < limit / 10) return;
+  if (run.route.nccl && run.route.nccl->has_progressed()) run.nccl_wait = {};
   if (run.nccl_wait.seconds() < limit) return;
   throw std::runtime_error(
-      std::string(run.program ? "NCCL has not finished " : "NCCL has not connected for ") +
+      std::string(run.program ? "NCCL has made no progress with " : "NCCL has not connected for ") +
       label(run.operations.front()->request) + " among " + rank_list(run.ranks.list()) + " in " +
       number_text(limit) +
       " s (twice HOROSIGN_TIMEOUT_SECONDS); NCCL_DEBUG=INFO shows its links, NCCL_SOCKET_IFNAME "
       "chooses them, and HOROSIGN_GPU_TRANSPORT=mpi does without NCCL");
+}
+
+// A peer that is still busy with an earlier launch has its own deadline for that.
+void Runner::note_peer(int rank, uint64_t its_oldest_launch) {
+  if (its_oldest_launch == 0 || its_oldest_launch >= oldest_launch()) return;
+  if (runs_.front().ranks.has(rank)) runs_.front().nccl_wait = {};
 }
 
 void Runner::abort() {

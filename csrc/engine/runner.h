@@ -27,7 +27,7 @@ class Runner {
   // Does what must precede an operation's request, and then puts it in `prepared`.
   void prepare(OperationPtr operation);
   // Runs matched operations, and then puts them in `finished`. `ballots` only ride along.
-  void launch(uint64_t number, RankSet ranks, std::vector<OperationPtr> operations,
+  void launch(Launch launch, std::vector<OperationPtr> operations,
               std::vector<OperationPtr> ballots);
   // Returns whether anything moved.
   bool advance();
@@ -40,6 +40,9 @@ class Runner {
   bool idle() const { return packing_.empty() && runs_.empty(); }
   // Adds the ranks of every launch that was matched before `time`.
   void list_peers(Clock::time_point time, std::set<int>& peers) const;
+  uint64_t oldest_launch() const { return runs_.empty() ? 0 : runs_.front().number; }
+  // Takes note of another rank's `oldest_launch`.
+  void note_peer(int rank, uint64_t its_oldest_launch);
   Stats stats() const;
 
   std::vector<OperationPtr> prepared, finished;
@@ -57,8 +60,9 @@ class Runner {
     RankSet ranks;
     std::vector<OperationPtr> operations, ballots;
     size_t bytes = 0;
-    bool over_nccl = false;
-    PollTimer nccl_wait;  // How long it has waited for NCCL as the oldest run.
+    bool nccl_is_taken = false;
+    GpuLanes::Route route;
+    PollTimer nccl_wait;  // How long NCCL has moved nothing while this was the oldest run.
     std::unique_ptr<Program> program;
     std::unique_ptr<Fence> fence;
   };

@@ -138,14 +138,16 @@ void Sequencer::decide(const Requests& requests) {
     return;
   }
   std::map<int, Outcome> outcomes;
+  Placement placement{};
   size_t bytes = 0, position = 0;
   for (const auto& [rank, request] : requests) {
     outcomes[rank] = {request.id,
                       first.is<AlltoallRequest>() ? alltoall_rows(requests, position) : shared};
     bytes = std::max(bytes, payload_bytes(request));
+    placement = std::max(placement, request.placement);
     ++position;
   }
-  decisions_.launch(std::move(outcomes), first.on_gpu, bytes);
+  decisions_.launch(std::move(outcomes), placement, bytes);
 }
 
 std::vector<Wait> Sequencer::waits() const {

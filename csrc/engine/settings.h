@@ -42,13 +42,15 @@ struct Settings {
   std::vector<int> only;  // The ranks that have this engine, in order, if they are not all.
   bool encrypts = false;  // Whether the transport does, so that nothing may go round it.
   size_t fusion_bytes = 16 << 20;
-  double stall_warning_seconds = 60;  // 0 is never.
-  double stall_shutdown_seconds = 0;  // 0 is never.
+  size_t nccl_slice_bytes = 16 << 20;  // A multiple of 8, and the same on all ranks.
+  double stall_warning_seconds = 60;   // 0 is never.
+  double stall_shutdown_seconds = 0;   // 0 is never.
   double timeout_seconds = 300;
   GpuTransport gpu_transport = GpuTransport::Auto;
   bool log_warnings = true, log_time = true;
 
   int size() const { return static_cast<int>(hosts.size()); }
+  bool is_over_zeromq() const { return !addresses.empty(); }
   int sequencer() const { return only.empty() ? 0 : only.front(); }
   size_t population() const { return only.empty() ? hosts.size() : only.size(); }
   std::vector<int> ranks() const {

@@ -12,6 +12,7 @@ namespace {
 
 constexpr auto last(DType) { return DType::Bool; }
 constexpr auto last(Exchange) { return Exchange::Sharded; }
+constexpr auto last(Placement) { return Placement::GpuWithNcclTaken; }
 constexpr auto last(Op) { return Op::Product; }
 constexpr auto last(Failure) { return Failure::RankDied; }
 constexpr auto last(Stage) { return Stage::Closed; }

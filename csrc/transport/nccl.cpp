@@ -1,6 +1,7 @@
 #include "transport/nccl.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <thread>
 #include <utility>
@@ -31,14 +32,34 @@ std::optional<nccl::DataType> nccl_type(DType dtype) {
   }
 }
 
+// Both ends list a pair's messages in the same order, so both cut them at the same places.
+std::vector<Round> slices_of(const Round& round, size_t bytes_each) {
+  std::vector<Round> slices;
+  for (const auto direction : {&Round::sends, &Round::receives}) {
+    std::map<int, size_t> placed;  // By peer.
+    for (const Message& message : round.*direction) {
+      size_t& at = placed[message.peer];
+      for (size_t done = 0, bytes; done < message.bytes; done += bytes, at += bytes) {
+        bytes = std::min(message.bytes - done, bytes_each - at % bytes_each);
+        if (slices.size() == at / bytes_each) slices.emplace_back();
+        (slices[at / bytes_each].*direction)
+            .push_back({message.peer, static_cast<char*>(message.data) + done, bytes});
+      }
+    }
+  }
+  return slices;
+}
+
 }  // namespace
 
 NcclTransport::NcclTransport(const nccl::Api& api, const GpuStream& stream,
-                             const nccl::UniqueId& id, std::vector<int> ranks, int position)
+                             const nccl::UniqueId& id, std::vector<int> ranks, int position,
+                             size_t slice_bytes)
     : api_(api),
       stream_(stream),
       ranks_(std::move(ranks)),
       position_(position),
+      slice_bytes_(slice_bytes),
       comm_(std::make_shared<NcclCommunicator>(api, stream.gpu)) {
   const int size = static_cast<int>(ranks_.size());
   connecting_ = queue([&comm = *comm_, id, size, position] { comm.connect(id, size, position); });
@@ -60,6 +81,21 @@ void NcclTransport::abort() {
   // Unlike that of std::async, this future can be dropped while its thread is stuck.
   aborting_ = task.get_future();
   std::thread(std::move(task)).detach();
+}
+
+void NcclTransport::call(const char* name,
+                         const std::function<nccl::Result(nccl::Comm)>& function) {
+  comm_->call(name, function);
+  Fence behind(stream_.gpu, stream_.handle);
+  const std::lock_guard lock(fences_mutex_);
+  fences_.push_back(std::move(behind));
+}
+
+bool NcclTransport::has_progressed() {
+  const std::lock_guard lock(fences_mutex_);
+  const size_t before = fences_.size();
+  while (!fences_.empty() && fences_.front().done()) fences_.pop_front();
+  return fences_.size() < before;
 }
 
 int NcclTransport::position_of(int rank) const {
@@ -91,7 +127,9 @@ nccl::Result NcclTransport::post(const Round& round, nccl::Comm comm) const {
 }
 
 std::unique_ptr<Transfer> NcclTransport::start(const Round& round, Tag) {
-  comm_->call("ncclGroupEnd", [&](nccl::Comm comm) { return post(round, comm); });
+  for (const Round& slice : slices_of(round, slice_bytes_each())) {
+    call("ncclGroupEnd", [&](nccl::Comm comm) { return post(slice, comm); });
+  }
   traffic.count(round);
   return std::make_unique<AlreadyDone>();
 }
@@ -99,7 +137,7 @@ std::unique_ptr<Transfer> NcclTransport::start(const Round& round, Tag) {
 // NCCL does not tell what its own collectives send, so they are counted as rings.
 
 void NcclTransport::allgather(const void* input, void* output, size_t bytes_each) {
-  comm_->call("ncclAllGather", [&](nccl::Comm comm) {
+  call("ncclAllGather", [&](nccl::Comm comm) {
     return api_.AllGather(input, output, bytes_each, nccl::kUint8, comm, stream_.handle);
   });
   traffic.bytes_sent += bytes_each * (ranks_.size() - 1);
@@ -107,9 +145,13 @@ void NcclTransport::allgather(const void* input, void* output, size_t bytes_each
 }
 
 void NcclTransport::broadcast(void* data, size_t bytes, int root_position) {
-  comm_->call("ncclBroadcast", [&](nccl::Comm comm) {
-    return api_.Broadcast(data, data, bytes, nccl::kUint8, root_position, comm, stream_.handle);
-  });
+  for (size_t done = 0; done < bytes; done += slice_bytes_) {
+    char* slice = static_cast<char*>(data) + done;
+    call("ncclBroadcast", [&](nccl::Comm comm) {
+      return api_.Broadcast(slice, slice, std::min(bytes - done, slice_bytes_), nccl::kUint8,
+                            root_position, comm, stream_.handle);
+    });
+  }
   if ((position_ + 1) % static_cast<int>(ranks_.size()) != root_position) {
     traffic.bytes_sent += bytes;
   }
@@ -123,11 +165,16 @@ bool NcclTransport::reduces(DType dtype, ReduceOp op) const {
 
 void NcclTransport::allreduce(const void* input, void* output, int64_t numel, DType dtype,
                               ReduceOp op) {
-  comm_->call("ncclAllReduce", [&](nccl::Comm comm) {
-    return api_.AllReduce(input, output, numel, *nccl_type(dtype),
-                          op == ReduceOp::Sum ? nccl::kSum : nccl::kProd, comm, stream_.handle);
-  });
-  const size_t bytes = 2 * numel * element_bytes(dtype) * (ranks_.size() - 1) / ranks_.size();
+  const size_t width = element_bytes(dtype), total = numel * width;
+  for (size_t done = 0; done < total; done += slice_bytes_) {
+    call("ncclAllReduce", [&](nccl::Comm comm) {
+      return api_.AllReduce(static_cast<const char*>(input) + done,
+                            static_cast<char*>(output) + done,
+                            std::min(total - done, slice_bytes_) / width, *nccl_type(dtype),
+                            op == ReduceOp::Sum ? nccl::kSum : nccl::kProd, comm, stream_.handle);
+    });
+  }
+  const size_t bytes = 2 * total * (ranks_.size() - 1) / ranks_.size();
   traffic.bytes_sent += bytes;
   traffic.bytes_received += bytes;
 }

@@ -64,6 +64,7 @@ class AlreadyDone final : public Transfer {
 class Builtins {
  public:
   virtual ~Builtins() = default;
+  virtual bool gathers(size_t bytes_each) const = 0;
   virtual void allgather(const void* input, void* output, size_t bytes_each) = 0;
   virtual void broadcast(void* data, size_t bytes, int root_position) = 0;
   virtual bool reduces(DType dtype, ReduceOp op) const = 0;

@@ -18,10 +18,6 @@ struct FrameHeader {
 
 // With room for what CURVE adds.
 constexpr int64_t kMostFrameBytes = sizeof(FrameHeader) + kChunkBytes + 64;
-// libzmq's queue for a peer holds what has left it in the last one or two of these. So the link
-// stays busy between polls, while a control message waits about this long on a link of any speed.
-constexpr std::chrono::milliseconds kQueueTime{25};
-constexpr uint64_t kMostQueuedBytes = 8 << 20;
 // For a goodbye to come in on the other connection, once the one that goes out has closed.
 constexpr std::chrono::seconds kGoodbyeTime{1};
 constexpr size_t kMostGreetingsAtOnce = 1024, kMostPeersNamed = 8;
@@ -149,18 +145,10 @@ bool Links::has_sent(int to, uint64_t mark) const {
   return peers_.at(to).has_ended || peers_[to].sent_bytes >= mark;
 }
 
-bool Links::has_room(int to) {
+size_t Links::next_chunk(int to) {
   Peer& peer = peers_.at(to);
-  const uint64_t sent = peer.sent_bytes;
-  if (const Time time = now(); time - peer.looked_at > kQueueTime) {
-    // After a pause, how fast the link was before it says nothing.
-    peer.sent_earlier = time - peer.looked_at > 4 * kQueueTime ? sent : peer.sent_lately;
-    peer.sent_lately = sent;
-    peer.looked_at = time;
-  }
-  const uint64_t room =
-      std::clamp<uint64_t>(sent - peer.sent_earlier, 2 * kChunkBytes, kMostQueuedBytes);
-  return !peer.has_ended && !peer.unroutable_since && peer.queued_bytes - sent < room;
+  if (peer.has_ended || peer.unroutable_since) return 0;
+  return peer.pacing.next_chunk(peer.queued_bytes, peer.sent_bytes, now());
 }
 
 void Links::receive(size_t most) {

@@ -8,11 +8,9 @@
 #include "transport/pool.h"
 #include "transport/zmq_dialer.h"
 #include "transport/zmq_listener.h"
+#include "transport/zmq_pacing.h"
 
 namespace horosign::zmq {
-
-// A control message can wait behind one of these, and each costs a few system calls.
-constexpr size_t kChunkBytes = 128 << 10;
 
 struct Frame {
   enum class Kind : uint32_t { Welcome, Goodbye, Value, Letter, Grant, Data, Revoke };
@@ -55,8 +53,8 @@ class Links {
   uint64_t send(int to, const Frame& frame);
   // Whether libzmq has taken all up to that mark off its queue, or the link has ended.
   bool has_sent(int to, uint64_t mark) const;
-  // Whether that queue is short enough for another chunk.
-  bool has_room(int to);
+  // How large a chunk that queue takes now, if any.
+  size_t next_chunk(int to);
   // Gives the sink up to `most` frames.
   void receive(size_t most);
   // Admits and welcomes peers, and finds broken connections.
@@ -80,9 +78,7 @@ class Links {
     uint32_t frames_sent = 0, frames_received = 0;
     uint64_t queued_bytes = 0;
     std::atomic<uint64_t> sent_bytes{0};  // Of those. libzmq's thread adds to it.
-    // What `sent_bytes` was at the last two looks.
-    uint64_t sent_lately = 0, sent_earlier = 0;
-    Time looked_at;
+    Pacing pacing;
 
     bool is_proven() const { return has_answered && !route.empty(); }
   };

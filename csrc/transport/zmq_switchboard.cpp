@@ -35,8 +35,9 @@ void Switchboard::feed() {
   for (bool has_fed = true; std::exchange(has_fed, false);) {
     for (auto& [number, channel] : channels_) {
       for (auto& [peer, streams] : channel.streams) {
-        if (!streams.has_sends() || !links.has_room(peer)) continue;
-        const std::optional<Streams::Chunk> chunk = streams.take_chunk(kChunkBytes);
+        const size_t bytes = streams.has_sends() ? links.next_chunk(peer) : 0;
+        if (bytes == 0) continue;
+        const std::optional<Streams::Chunk> chunk = streams.take_chunk(bytes);
         if (!chunk) continue;
         links.send(peer, {Frame::Kind::Data, number, chunk->tag, chunk->bytes});
         has_fed = true;

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from horosign import _core, _kernels
+from horosign import _core, _kernels, _torch
 from horosign._errors import HorosignError, MismatchError, NonFiniteError, RankLostError, UsageError
 from horosign._job.bootstrap import Group
 from horosign._job.settings import Settings
@@ -200,6 +200,11 @@ class Session:
             self._gpu = self._gpu or device
             return self._gpu
 
+    def nccl_is_taken(self) -> bool:
+        """Whether the host's own engine, or torch, may have NCCL at work on this rank's GPU."""
+        has_mates = self.hosts.count(self.hosts[self.rank]) > 1
+        return (self.has_host_voters and has_mates) or _torch.has_nccl_group()
+
     def submit(
         self,
         kind: Kind,
@@ -245,7 +250,8 @@ class Session:
             if setup is not None:
                 setup(operation)
             if device is not CPU and device.type == "cuda":
-                operation.set_gpu(_kernels.gpu(device.index), _kernels.stream(device))
+                gpu, stream = _kernels.gpu(device.index), _kernels.stream(device)
+                operation.set_gpu(gpu, stream, self.nccl_is_taken())
             pending = Pending(self, operation, key, count if counted else None)
             pending.held, pending.finish = held, finish
             self._starting = pending

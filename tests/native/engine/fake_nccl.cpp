@@ -1,6 +1,7 @@
 #include "fake_nccl.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <optional>
 #include <set>
@@ -44,11 +45,15 @@ struct Side {
 struct Pairing {
   std::string call;
   Side sides[2];
+  std::optional<std::chrono::steady_clock::time_point> met_at;  // When both kernels first ran.
   bool done = false;
 };
 
 struct State {
-  int ids = 0, generation = 0, blocked = 0;
+  int ids = 0, generation = 0, blocked = 0, overlaps = 0;
+  double bytes_per_second = INFINITY;
+  size_t most_bytes_received = 0;
+  std::map<const FakeGpu*, std::multiset<Stream>> kernels;  // The streams of unfinished ones.
   bool forced_to_block = false;
   std::map<int, std::vector<FakeGpu*>> cliques;
   std::map<Comm, std::shared_ptr<Communicator>> communicators;
@@ -188,12 +193,23 @@ Seat join(const std::shared_ptr<Communicator>& comm, int peer, const std::string
   return {pairing, own};
 }
 
+bool has_carried(Pairing& pairing) {
+  const auto now = std::chrono::steady_clock::now();
+  if (!pairing.met_at) pairing.met_at = now;
+  size_t bytes = 0;
+  for (const Side& side : pairing.sides) {
+    for (const Piece& piece : side.sends) bytes += piece.bytes;
+  }
+  return std::chrono::duration<double>(now - *pairing.met_at).count() >=
+         bytes / state.bytes_per_second;
+}
+
 bool exchange(const std::vector<Seat>& seats) {
   bool all_done = true;
   for (const auto& [pairing, own] : seats) {
     Side &ours = pairing->sides[own], &theirs = pairing->sides[1 - own];
     ours.running = true;
-    if (!pairing->done && theirs.running && !theirs.caller->aborted) {
+    if (!pairing->done && theirs.running && !theirs.caller->aborted && has_carried(*pairing)) {
       deliver(ours.sends, theirs.receives);
       deliver(theirs.sends, ours.receives);
       pairing->done = true;
@@ -210,7 +226,10 @@ Result launch(const std::shared_ptr<Communicator>& comm, Stream stream, const st
   CHECK_THAT(FakeGpu::current() == comm->gpu, "The thread is on another device.");
   std::vector<Seat> seats, first_contacts;
   std::unique_lock lock(device_mutex());
+  size_t received = 0;
   for (const auto& [peer, side] : sides) {
+    for (const Piece& piece : side.receives) received += piece.bytes;
+    state.most_bytes_received = std::max(state.most_bytes_received, received);
     seats.push_back(join(comm, peer, call + "(" + arguments + ")", side));
     if (comm->connected.insert(peer).second) first_contacts.push_back(seats.back());
   }
@@ -221,13 +240,18 @@ Result launch(const std::shared_ptr<Communicator>& comm, Stream stream, const st
     }
     std::optional<Mishap> mishap;
     if (auto planned = state.mishaps.extract(comm->gpu)) mishap = planned.mapped();
-    comm->gpu->queue(stream, [=] {
+    std::multiset<Stream>& unfinished = state.kernels[comm->gpu];
+    state.overlaps += unfinished.size() > unfinished.count(stream);
+    const auto kernel = [=] {
       if (comm->aborted) return true;
       if (mishap) {
         if (mishap != Mishap::SilentHang) comm->background = kSystemError;
         return mishap == Mishap::ErrorAndEnd;
       }
       return exchange(seats) && (last(), true);
+    };
+    comm->gpu->queue(stream, [kernel, &unfinished, own = unfinished.insert(stream)] {
+      return kernel() && (unfinished.erase(own), true);
     });
     return kSuccess;
   });
@@ -433,6 +457,26 @@ void fail_kernel(const FakeGpu& gpu, Mishap mishap) {
   state.mishaps[&gpu] = mishap;
 }
 
+void limit_rate(double bytes_per_second) {
+  const Lock lock(device_mutex());
+  state.bytes_per_second = bytes_per_second;
+}
+
+int take_overlaps() {
+  const Lock lock(device_mutex());
+  return std::exchange(state.overlaps, 0);
+}
+
+size_t most_bytes_received() {
+  const Lock lock(device_mutex());
+  return state.most_bytes_received;
+}
+
+bool is_at_work(const FakeGpu& gpu) {
+  const Lock lock(device_mutex());
+  return !state.kernels[&gpu].empty();
+}
+
 int calls(const std::string& call) {
   const Lock lock(device_mutex());
   return state.calls[call];
@@ -447,6 +491,8 @@ void reset() {
   AWAIT((Lock(device_mutex()), ++state.generation, state.blocked == 0));
   const Lock lock(device_mutex());
   state.forced_to_block = false;
+  state.bytes_per_second = INFINITY;
+  state.most_bytes_received = 0;
   state.unanswered.clear();
   state.calls.clear();
   state.failures.clear();

@@ -31,6 +31,15 @@ void force_blocking();
 enum class Mishap { ErrorAndHang, ErrorAndEnd, SilentHang };
 void fail_kernel(const FakeGpu& gpu, Mishap mishap);
 
+// Makes each kernel take as long as its bytes do at this rate, until the next reset.
+void limit_rate(double bytes_per_second);
+
+// How often, since this was last asked, a GPU was given a kernel of one communicator while another
+// stream held one of another. The real NCCL can deadlock then.
+int take_overlaps();
+bool is_at_work(const FakeGpu& gpu);
+// The most that one rank has received in one call since the last reset.
+size_t most_bytes_received();
 // How many times `call` has been made since the last reset, by all ranks.
 int calls(const std::string& call);
 // How many communicators have been made and not aborted.

@@ -57,6 +57,7 @@ void Job::run(const std::function<void(const Rank&)>& program, bool ends_in_faul
   for (std::thread& thread : threads) thread.join();
   // Before the engines are destroyed, which after a fault they never are in Python.
   CHECK(ends_in_fault || (network.is_empty() && fake_nccl::communicators() == 0));
+  CHECK_THAT(fake_nccl::take_overlaps() == 0, "Two communicators were at work on one GPU.");
   fake_nccl::reset();
   AWAIT(fake_nccl::communicators() == 0);
   engines.clear();

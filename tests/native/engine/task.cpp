@@ -106,7 +106,7 @@ void Tensors::produce(Operation& operation) {
     }
     return true;
   });
-  operation.request.on_gpu = true;
+  operation.request.placement = std::max(operation.request.placement, Placement::Gpu);
   operation.gpu = gpu_;
   operation.produced = std::make_unique<Fence>(*gpu_, stream);
   gpu_->destroy_stream(stream);
@@ -157,6 +157,7 @@ Started::Started(const Rank& rank, Task task, bool wake,
   Request& request = operation->request;
   request.members = RankSet(members);
   request.name = "task " + std::to_string(task_.seed);
+  if (task_.nccl_is_taken) request.placement = Placement::GpuWithNcclTaken;
   request.details = details();
   operation->zero_negative = position_ % 2 && !task_.abstain;
   if (task_.kind == Kind::Cast) {

@@ -14,7 +14,7 @@ struct Task {
   std::vector<int64_t> rows{100};  // Of each tensor. Words for a Cast.
   int64_t columns = 1;
   DType dtype = DType::Float32;
-  bool on_gpu = true, in_place = false;
+  bool on_gpu = true, nccl_is_taken = false, in_place = false;
   double prescale = 1, postscale = 1;
   int root_position = 0;
   Exchange exchange = Exchange::Allgather;

@@ -217,7 +217,8 @@ TEST(a_round_over_nccl_gives_a_transfer_as_any_other_does) {
   char bytes[] = {'a', 'b'};
   Job(2).run([&](const Rank& rank) {
     const GpuStream stream(rank.gpu);
-    NcclTransport nccl(fake_nccl::api(), stream, id, {0, 1}, rank.rank);
+    NcclTransport nccl(fake_nccl::api(), stream, id, {0, 1}, rank.rank,
+                       Settings().nccl_slice_bytes);
     AWAIT(nccl.connected());
     Round round;
     (rank.rank ? round.sends

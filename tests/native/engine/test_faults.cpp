@@ -157,9 +157,48 @@ TEST(an_nccl_transfer_that_never_ends_times_out) {
   job.run(
       [](const Rank& rank) {
         check_failed(rank, Started(rank, Task{}),
-                     "NCCL has not finished allreduce 'task 0' among ranks 0, 1 in 4 s");
+                     "NCCL has made no progress with allreduce 'task 0' among ranks 0, 1 in 4 s");
       },
       true);
+}
+
+// The transfer takes twice the deadline, for all of which rank 2 waits in the next launch.
+TEST(an_nccl_transfer_may_take_any_time_while_its_bytes_flow) {
+  Job job(3);
+  for (Settings& settings : job.settings) {
+    settings.timeout_seconds = 0.5;
+    settings.fusion_bytes = 0;
+    settings.nccl_slice_bytes = 4000;
+  }
+  job.run([](const Rank& rank) {
+    Task large, next;
+    large.kind = Kind::Broadcast;
+    large.rows = {25000};
+    large.members = {0, 1};
+    next.seed = 1;
+    Started(rank, next).check();
+    fake_nccl::limit_rate(50000);
+    std::optional<Started> first;
+    if (large.includes(rank.rank))
+      AWAIT((first ? *first : first.emplace(rank, large)).operation->matched.load());
+    Started(rank, next).check();
+    if (first) first->check();
+  });
+}
+
+TEST(every_large_transfer_over_nccl_is_cut_into_slices) {
+  for (const Kind kind : {Kind::Allreduce, Kind::Allgather, Kind::Broadcast, Kind::Alltoall,
+                          Kind::Reducescatter, Kind::Cast}) {
+    Job job(3);
+    for (Settings& settings : job.settings) settings.nccl_slice_bytes = 2000;
+    job.run([&](const Rank& rank) {
+      Task task;
+      task.kind = kind;
+      task.rows = {kind == Kind::Cast ? 999 : 9001};
+      Started(rank, task).check();
+      CHECK(fake_nccl::most_bytes_received() <= 2 * 2000);  // The double's allreduce is no ring.
+    });
+  }
 }
 
 TEST(an_operation_fails_only_once_the_gpu_is_done_with_its_tensors) {

@@ -37,7 +37,7 @@ void check_in_flight(int64_t megabytes, int launches) {
     sum->request.tensors = {{DType::Float32, {bytes / 4}}};
     sum->inputs = {tensor};
     sum->outputs = {tensor};
-    runner.launch(number, sum->request.members, {sum}, {});
+    runner.launch({number, sum->request.members, {}}, {sum}, {});
   }
   while (runner.advance()) continue;
   CHECK_THAT(transport.rounds == launches, std::to_string(transport.rounds) + " have started.");

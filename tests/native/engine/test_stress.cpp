@@ -45,7 +45,10 @@ TEST(random_operations_from_several_threads_are_exact_in_engine_after_engine) {
   for (long round = 0; round < rounds; ++round) {
     Job job(2 + round % 3, round % 2 ? GpuTransport::Mpi : GpuTransport::Auto);
     if (round % 4 == 2) job.settings[1].gpu_transport = GpuTransport::Mpi;
-    for (Settings& settings : job.settings) settings.fusion_bytes = round % 5 == 4 ? 0 : 1 << 16;
+    for (Settings& settings : job.settings) {
+      settings.fusion_bytes = round % 5 == 4 ? 0 : 1 << 16;
+      if (round % 4 == 0) settings.nccl_slice_bytes = 1000;
+    }
     job.run([&](const Rank& rank) {
       if (round % 3 == 1) rank.engine.trace("/dev/null");
       on_several_threads([&](int thread) {

@@ -36,7 +36,8 @@ std::vector<Request> every_request() {
   first.members = kRanks;
   first.name = "fc.weight";
   first.tensors = {{DType::Bool, {3, INT64_MAX}}, {DType::Float16, {}}};
-  first.on_gpu = first.quiet = true;
+  first.placement = Placement::GpuWithNcclTaken;
+  first.quiet = true;
   return requests;
 }
 
@@ -57,9 +58,9 @@ std::vector<Outcome> every_outcome() {
 
 std::vector<std::string> valid_messages() {
   return {encode(Submit{every_request()}),
-          encode(Decide{{{300, kRanks, every_outcome()}, {}}}),
+          encode(Decide{{{300, kRanks, every_outcome(), Placement::Gpu}, {}}}),
           encode(Ping{}),
-          encode(Pong{1.5}),
+          encode(Pong{1.5, 300}),
           encode(Abort{Failure::Other, "it broke"}),
           encode(Trace{{{"name", "wait", -5, 1 << 30}}}),
           encode(Farewell{Stage::Closed})};
