@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import accelerate
+import numpy as np
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import recursively_apply
@@ -237,5 +238,7 @@ class Accelerator(accelerate.Accelerator):
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
         self._team.settle()
-        super().load_state(*args, **kwargs)
+        # Before NumPy 1.25, Accelerate omits this class, and then silently restores no generator.
+        with torch.serialization.safe_globals([type(np.dtype(np.uint32))]):
+            super().load_state(*args, **kwargs)
         rank_files.load_from(self._loaded_from, self._team)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 import transformers.trainer
 
@@ -22,6 +24,33 @@ from horosign.optim import SignAdamW
 __all__ = ["Trainer", "TrainerMixin"]
 
 private.require("transformers")
+
+_finish_stock_arguments = transformers.TrainingArguments.__post_init__
+
+
+@functools.wraps(_finish_stock_arguments)
+def _finish_arguments(args: Any) -> None:
+    joining.show_job()
+    _finish_stock_arguments(args)
+
+
+# Arguments look for the job as they are made, long before a trainer is. They choose the device
+# then, and a subclass such as TRL's GRPOConfig derives batch sizes from the number of ranks.
+transformers.TrainingArguments.__post_init__ = _finish_arguments
+
+
+def _look_again(args: Any) -> None:
+    """For arguments that were made before this module was imported, and have missed the job."""
+    if args.world_size >= queries.size():
+        return
+    del args._setup_devices
+    _ = args.device
+    if type(args).__post_init__ is not _finish_arguments:
+        _log.warn(
+            f"this {type(args).__name__} was made before it could know of the job, so any value "
+            "that it has derived from the number of ranks is that for one rank; import "
+            "horosign.transformers before making it"
+        )
 
 
 def _last_checkpoint(folder: str) -> str:
@@ -60,6 +89,10 @@ class TrainerMixin:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._horosign_options = take_options(kwargs)
         joining.join()
+        # A subclass reads them before Trainer does, as TRL to choose the model's device_map.
+        for given in (*args, *kwargs.values()):
+            if isinstance(given, transformers.TrainingArguments):
+                _look_again(given)
         super().__init__(*args, **kwargs)
 
     @property
@@ -70,9 +103,7 @@ class TrainerMixin:
         args = self.args
         rivals = {"deepspeed_plugin": args.deepspeed, "fsdp_plugin": args.fsdp}
         _refuse_rivals(rivals | {"parallelism_config": args.parallelism_config})
-        if args.world_size < queries.size():  # The arguments have looked for the job too early.
-            del args._setup_devices
-            _ = args.device
+        _look_again(args)
         joining.require_same_job("Transformers", args.process_index, args.world_size)
         self._stock.create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
@@ -178,7 +209,10 @@ class TrainerMixin:
         rank_files.save_in(output_dir, self.accelerator._team)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        self._stock._load_optimizer_and_scheduler(checkpoint)
+        # Accelerate calls a rank's device "cpu:0", which older torches cannot load to.
+        device = torch.device("cpu") if self.args.device.type == "cpu" else self.args.device
+        with setting(self.args, "_setup_devices", device):
+            self._stock._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None:
             rank_files.load_from(checkpoint, self.accelerator._team)
 

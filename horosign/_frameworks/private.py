@@ -12,6 +12,7 @@ NAMES = {
     "transformers": [
         "transformers.trainer:nested_gather",
         "transformers:PreTrainedModel.should_save_on_this_rank",
+        "transformers:TrainingArguments.__post_init__",
         "transformers:TrainingArguments._setup_devices",
         "transformers:Trainer._finalize_training",
         "transformers:Trainer._load_optimizer_and_scheduler",

@@ -7,6 +7,9 @@ import torch
 from stock_scripts import HELD_OUT, SAMPLES
 from stock_scripts.runs import assert_same_weights, assert_shared_out
 
+# Accelerate finds a job on GPUs by this variable alone.
+AS_UNDER_MPIRUN = {"LOCAL_RANK": None}
+
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
@@ -102,3 +105,23 @@ def test_the_mixin_must_stand_first(run):
     )
     (line,) = run.source(source, lambda process: process.fails(), where=1)
     assert "list TrainerMixin first among the bases of Late" in line
+
+
+def test_arguments_know_the_job_as_they_are_made_and_leave_init_to_the_script(run):
+    source = """
+        import trl
+        config = trl.GRPOConfig("out", per_device_train_batch_size=4, num_generations=8, bf16=False)
+        if config.process_index == 0:  # Later ones wait for no other rank.
+            trl.SFTConfig("out", bf16=False)
+        hs.init(process_sets=[last := hs.ProcessSet([1])])
+        print(config.process_index, config.generation_batch_size, last.included())
+    """
+    for variables in ({}, AS_UNDER_MPIRUN):
+        assert run.source(source, **variables) == ["0 8 False\n", "1 8 True\n"]
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_trl_does_not_spread_the_model_of_a_rank_over_all_gpus(run, is_early):
+    source = f"from stock_scripts.sft import show_device_map; show_device_map({is_early})"
+    assert run.source(source, **AS_UNDER_MPIRUN) == ["None\n", "None\n"]
+    assert ("SFTConfig was made before" in run.err[0]) == is_early

@@ -71,6 +71,8 @@ class Record(dict):
     def batch(self, numbers):
         self["samples"].append(numbers.tolist())
         world = dist.group.WORLD
+        if world and dist.get_backend() == "undefined":  # An older torch counts only in its parts.
+            world = world._get_backend(torch.device("cpu"))
         self["collectives"].append(world._get_sequence_number_for_group() if world else 0)
 
     def evaluation(self, model):

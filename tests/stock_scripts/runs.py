@@ -45,11 +45,10 @@ class Runs:
                 rank,
                 len(hosts),
                 host,
-                LOCAL_RANK=hosts[:rank].count(host),
                 LOCAL_WORLD_SIZE=hosts.count(host),
                 GROUP_RANK=list(dict.fromkeys(hosts)).index(host),
                 GLOO_SOCKET_IFNAME="lo" if is_here else namespaces.INTERFACE,
-                **QUIET | variables,
+                **QUIET | {"LOCAL_RANK": hosts[:rank].count(host)} | variables,
             )
             for rank, host in enumerate(hosts)
         ]

@@ -1,3 +1,8 @@
+import os
+import sys
+from unittest import mock
+
+import accelerate
 import datasets
 import peft
 import tokenizers
@@ -44,3 +49,31 @@ def main(schedule=None):
     )
     tuner.train()
     record.save(tuner.model, logs=tuner.state.log_history)
+
+
+def show_device_map(is_early):
+    """Prints the one with which TRL would load a model on a host with GPUs, and exits."""
+
+    def backend_on_gpus(*_):
+        if "LOCAL_RANK" not in os.environ:
+            return None, accelerate.DistributedType.NO
+        if not torch.distributed.is_initialized():
+            torch.distributed.init_process_group("gloo")
+        return "gloo", accelerate.DistributedType.MULTI_GPU
+
+    def load(_, device_map="auto", **__):
+        print(device_map)
+        os._exit(0)
+
+    class Tuner(TrainerMixin, trl.SFTTrainer):
+        pass
+
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+    accelerate.PartialState._prepare_backend = backend_on_gpus
+    sys.modules[trl.SFTTrainer.__module__].create_model_from_path = load
+    if is_early:  # As if horosign had yet to be imported.
+        with mock.patch.dict(os.environ, WORLD_SIZE="1"):
+            args = trl.SFTConfig("out", bf16=False)
+    else:
+        args = trl.SFTConfig("out", bf16=False)
+    Tuner("a/model", args, train_dataset=datasets.Dataset.from_dict({"text": ["w1w"]}))

@@ -59,6 +59,8 @@ def main(
         "save_strategy": "epoch",
         "logging_steps": 100,
     }
+    if not hasattr(transformers.TrainingArguments, "activation_checkpointing"):  # Its older name.
+        arguments["gradient_checkpointing"] = arguments.pop("activation_checkpointing", False)
     args = transformers.TrainingArguments("out", **defaults | arguments)
 
     class Watched(transformers.Trainer if stock else horosign.transformers.Trainer):
