@@ -21,7 +21,8 @@ from horosign._training.report import AsyncReport, pack, union, unpack
 from horosign._training.schedules.choices import Async, Round
 from horosign._training.schedules.comparisons import Comparisons
 from horosign._training.schedules.deferred import Deferred
-from horosign._training.weights.base import MakeWeights
+from horosign._training.schedules.swaps import Swaps
+from horosign._training.weights.base import STILL, MakeWeights
 from horosign.optim._bucket import first_nonfinite
 
 LOGGED_ROUNDS = 1024
@@ -44,6 +45,7 @@ def rules_for(choice: Async, size: int) -> Rules:
 
 class AsyncSchedule(Deferred[RoundVote]):
     def __init__(self, reducer: RoundVote, weights: MakeWeights, choice: Async) -> None:
+        self._swaps = Swaps(reducer.replica)
         super().__init__(reducer, choice)
         self._make_weights, self._choice = weights, choice
         self.log: deque[Round] = deque(maxlen=LOGGED_ROUNDS)
@@ -53,6 +55,10 @@ class AsyncSchedule(Deferred[RoundVote]):
         self._has_warned_of_discards = False
         if self.replica.is_member:
             self._open_rounds()  # Now, or the others would wait for this rank's first step.
+
+    def forget(self) -> None:
+        super().forget()
+        self._swaps.forget()
 
     def mode(self) -> str:
         quorum = rules_for(self._choice, self.replica.members.size).quorum
@@ -104,6 +110,7 @@ class AsyncSchedule(Deferred[RoundVote]):
 
     def step(self, scaling: Scaling | None) -> bool:
         vote = self.reducer
+        self._swaps.resume(steps=True)
         self._follow_model()
         self.counted = self.counted or dict.fromkeys(self.replica.members.ranks, self.mark())
         self._comparisons.review(waits=False)
@@ -120,7 +127,7 @@ class AsyncSchedule(Deferred[RoundVote]):
         if used and self._choice.local_update and self._last_applied < self._last_cast:
             self.weights.advance(None, Move(vote.split(vote.ballot), self._local_groups(), used))
         else:
-            self.weights.take_off()
+            self.weights.advance(None, STILL)
         return False
 
     def _local_groups(self) -> list[dict[str, Any]]:
@@ -206,6 +213,20 @@ class AsyncSchedule(Deferred[RoundVote]):
         if not self.replica.is_member:
             return
         self.attach()
+        self.refresh()
+        if self._swaps.resume(steps=False):
+            with self._swaps.lifted(self.weights) as lifted:
+                self._drain(compares)
+            # An edit of some ranks alone is a fault here, since no step shares edits either.
+            self._swaps.show(self.weights, lifted, needs_all=True)
+        else:
+            self._drain(compares)
+        if compares:
+            self._comparisons.start()
+            self._comparisons.review(waits=True)
+        self._comparisons.clear()
+
+    def _drain(self, compares: bool) -> None:
         self._follow_model()
         self.weights.take_off()
         if compares:
@@ -217,7 +238,3 @@ class AsyncSchedule(Deferred[RoundVote]):
         self.is_flushed, self._lead = True, None
         marks = self._share("flush", self.mark())
         self.counted = {n: own.content for own in marks for n in own.ranks if len(marks) > 1}
-        if compares:
-            self._comparisons.start()
-            self._comparisons.review(waits=True)
-        self._comparisons.clear()

@@ -19,6 +19,7 @@ from horosign._job.reports import Report, share
 from horosign._torch import Scaling
 from horosign._training import checks
 from horosign._training.reducers.base import Reducer
+from horosign._training.replica import Replica
 from horosign._training.report import Mark
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Choice
@@ -109,15 +110,7 @@ class Deferred(Schedule[_Reducer]):
     def _equalize(
         self, subject: str, weights: list[tuple[Entry, torch.Tensor]], roots: Mapping[Entry, int]
     ) -> list[tuple[Entry, torch.Tensor]]:
-        """Broadcast from their `roots` the `weights` that differ between ranks. Returns those."""
-        reports = self._share(subject, list(checks.describe_weights(weights).values()))
-        sums = zip(*(report.content for report in reports), strict=False)
-        differ = [pair for pair, own in zip(weights, sums, strict=False) if len(set(own)) > 1]
-        name = session.Own(f"the {subject} of optimizer {self.replica.number}")
-        process_set = self.replica.process_set
-        for entry, weight in differ:
-            requests.broadcast([weight], roots[entry], name, process_set, in_place=True).wait()
-        return differ
+        return equalize(self.replica, subject, weights, roots)
 
     def begin_flush(self) -> None:
         if self.host_mean is not None:
@@ -179,6 +172,23 @@ class Deferred(Schedule[_Reducer]):
                 self.refresh()
                 self.weights.put_back(local)
                 self.replica.voters.weights_changed()
+
+
+def equalize(
+    replica: Replica,
+    subject: str,
+    weights: list[tuple[Entry, torch.Tensor]],
+    roots: Mapping[Entry, int],
+) -> list[tuple[Entry, torch.Tensor]]:
+    """Broadcast from their `roots` the `weights` that differ between ranks. Returns those."""
+    label, own = f"the {subject} of optimizer {replica.number}", checks.describe_weights(weights)
+    reports = share(replica.session, replica.members, label, list(own.values()))
+    sums = zip(*(report.content for report in reports), strict=False)
+    differ = [pair for pair, seen in zip(weights, sums, strict=False) if len(set(seen)) > 1]
+    name = session.Own(label)
+    for entry, weight in differ:
+        requests.broadcast([weight], roots[entry], name, replica.process_set, in_place=True).wait()
+    return differ
 
 
 def _warn_if_unflushed(schedules: list[Deferred[Any]]) -> None:

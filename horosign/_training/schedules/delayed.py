@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from horosign import _kernels, _log, _torch
 from horosign._errors import HorosignError
+from horosign._job import session
 from horosign._job.reports import Report, post
 from horosign._job.session import Own, Pending
 from horosign._torch import Scaling
@@ -27,10 +28,11 @@ from horosign._training.report import (
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Delayed
 from horosign._training.schedules.deferred import Deferred
+from horosign._training.schedules.swaps import Lifted, Swaps
 from horosign._training.schedules.warm_up import WarmUp
-from horosign._training.weights.base import MakeWeights
+from horosign._training.weights.base import STILL, MakeWeights
 from horosign.optim._bucket import first_nonfinite
-from horosign.optim._parameters import select
+from horosign.optim._parameters import Entry, select
 
 _LISTS = frozenset(["params", "param_names"])  # The keys of a group that are not options.
 
@@ -44,6 +46,7 @@ class _Sent(NamedTuple):
 class DelayedSchedule(Deferred[Reducer[Any]]):
     def __init__(self, warm_up: Schedule[Any], weights: MakeWeights, choice: Delayed) -> None:
         """It drives the reducer of `warm_up`, which takes the synchronous steps."""
+        self._swaps = Swaps(warm_up.replica)
         super().__init__(warm_up.reducer, choice)
         self._warm_up = WarmUp(warm_up, choice.warmup_steps)
         self._make_weights, self._choice = weights, choice
@@ -51,6 +54,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
 
     def forget(self) -> None:
         super().forget()
+        self._swaps.forget()
         self._sent: _Sent | None = None
         self._verdict: Move | None = None  # It is here, and has yet to be applied.
 
@@ -70,6 +74,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
             self._warm_up.taken += 1
             return self._warm_up.schedule.step(scaling)
         replica = self.replica
+        self._swaps.resume(steps=True)
         self._take_in()
         if (travelling := self.needs_buckets()) is not None:
             if self.planned is not None:
@@ -87,7 +92,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
             local = self.reducer.send_all(groups, used)
             self._sent = _Sent(reports, local._replace(values=()), self.mark())
             self.counted = self.counted or {0: self._sent.mark}  # One stands for all, in step.
-            self._advance(local if self._choice.local_update else None)
+            self._advance(local if self._choice.local_update else STILL)
         finally:
             self.reducer.release()
         return False
@@ -149,7 +154,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
     def _share_edits(self) -> None:
         """An edit such as a clamp sees each rank's own local step, and so ends differently on
         each. Where it has, all take the result of the first rank that made it."""
-        replica, edits, roots = self.replica, self.weights.edits, {}
+        edits, roots = self.weights.edits, {}
         subject = "edits to the weights"
         self.weights.take_off()
         _kernels.read([edits])
@@ -161,19 +166,24 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
         for entry, weight in self._equalize(subject, weights, roots):
             entry.weight.data.copy_(weight)
             _torch.mark_changed([entry.parameter])
-            if not self._has_warned_of_edits:
-                self._has_warned_of_edits = True
-                _log.warn(
-                    f"an edit left '{entry.name}' different on different ranks, so all took rank "
-                    f"{roots[entry]}'s, at the cost of a broadcast; to avoid that, edit alike on "
-                    "every rank, inside `with optimizer.shared_weights():`",
-                    replica.members,
-                )
+            self._warn_of_edit(entry, roots[entry])
 
-    def _drain(self, does: str, compares: bool) -> None:
+    def _warn_of_edit(self, entry: Entry, root: int) -> None:
+        if not self._has_warned_of_edits:
+            self._has_warned_of_edits = True
+            _log.warn(
+                f"an edit left '{entry.name}' different on different ranks, so all took rank "
+                f"{root}'s, at the cost of a broadcast; to avoid that, edit alike on every rank, "
+                "inside `with optimizer.shared_weights():`",
+                self.replica.members,
+            )
+
+    def _drain(self, does: str, compares: bool, lifted: Lifted | None = None) -> None:
         self.refresh()
         try:
             self._take_in()
+            if lifted and self._verdict:
+                lifted.follow(self.weights, self._verdict)
         finally:
             if self._sent is None:
                 self._advance(None)
@@ -188,9 +198,18 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
     def flush(self, *, compares: bool = True) -> None:
         if self.replica.is_member and (not self.is_flushed or self._must_attach):
             self.attach()
-        if self.is_outstanding:
-            self.begin_flush()
+        if self.planned is None or self.replica.session is not session.active:
+            return
+        self.begin_flush()
+        self.refresh()
+        if self.is_flushed:
+            self._swaps.resume(steps=False)
             self._drain("flushes", compares)
+            return
+        with self._swaps.lifted(self.weights) as lifted:
+            self._drain("flushes", compares, lifted)
+        for entry, root in self._swaps.show(self.weights, lifted, needs_all=False).items():
+            self._warn_of_edit(entry, root)
 
     def shared_state(self) -> dict[str, Any]:
         return {**super().shared_state(), "warmup_steps_taken": self._warm_up.taken}

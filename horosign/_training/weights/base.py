@@ -1,7 +1,7 @@
 """What a schedule asks of the shared weights. This class itself serves before the first step."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,9 @@ import torch
 from horosign._kernels import Readout
 from horosign._training.reducers.base import Move, Transfer
 from horosign.optim._parameters import Entry
+
+# A local step that moves nothing. While it is placed, the shared copy is kept and edits show.
+STILL = Move((), [], 0)
 
 
 class Edits(Readout):
@@ -37,7 +40,8 @@ class SharedWeights:
         self.edits = Edits(buckets)
         self.placed: Move | None = None  # The local step that is in the model.
         self._copies: dict[Entry, torch.Tensor] = {}
-        self._planned = {entry for bucket in buckets for entry in bucket.entries}
+        self.entries: Sequence[Entry] = [entry for bucket in buckets for entry in bucket.entries]
+        self._planned = set(self.entries)
 
     def advance(self, verdict: Move | None, local: Move | None) -> None:
         """Take the local step off and adopt edits, apply `verdict`, then place `local`."""
@@ -49,6 +53,14 @@ class SharedWeights:
 
     def put_back(self, placed: Move) -> None:
         self.advance(None, placed)
+
+    def unedited(self) -> Iterator[tuple[Entry, torch.Tensor]]:
+        """While a local step is placed: each weight as that step left it, made one at a time."""
+        return iter(())
+
+    def moved(self, entry: Entry, values: torch.Tensor, verdict: Move) -> torch.Tensor:
+        """What `verdict` would make of `values` as that weight. It changes nothing."""
+        return values
 
     def shared(self, entry: Entry) -> torch.Tensor:
         """Where the weight that all ranks have in common is kept while a local step is placed."""

@@ -1,5 +1,6 @@
 """Moving weights by SGD, on gradients that arrive some time after their step."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -33,8 +34,8 @@ class SgdWeights(SharedWeights):
             self._apply(verdict)
         if local:
             steps = [
-                {e: self._step(e, own[e], local.groups[e.group]) for e in select(own, local.mask)}
-                for own in local.values
+                {e: self._step(e, e.weight, own[e], local) for e in select(own, local.mask)}
+                for own in local.values or [{} for _ in self._buckets]
             ]
             self.put_back(local._replace(values=steps))
 
@@ -47,10 +48,23 @@ class SgdWeights(SharedWeights):
                     entry.weight.add_(steps[entry])
         self.placed = placed
 
+    def unedited(self) -> Iterator[tuple[Entry, torch.Tensor]]:
+        for place, steps in enumerate(self.placed.values if self.placed else ()):
+            for entry in self._buckets[place]:
+                yield entry, self._with_step(entry, steps.get(entry))
+
+    @torch.no_grad()
+    def moved(self, entry: Entry, values: torch.Tensor, verdict: Move) -> torch.Tensor:
+        mean = next((means[entry] for means in verdict.values if entry in means), None)
+        return values if mean is None else values + self._step(entry, values, mean, verdict)
+
+    def _with_step(self, entry: Entry, step: torch.Tensor | None) -> torch.Tensor:
+        return self.shared(entry) if step is None else self.shared(entry) + step
+
     def _adopt(self, entry: Entry, step: torch.Tensor | None) -> torch.Tensor:
         """Take `step` off a weight, but for elements that were edited. Says if there were any."""
         weight, shared = entry.weight, self.shared(entry)
-        differs = weight != (shared if step is None else shared + step)
+        differs = weight != self._with_step(entry, step)
         weight.copy_(torch.where(differs, weight, shared, out=shared))
         return differs.any()
 
@@ -70,10 +84,10 @@ class SgdWeights(SharedWeights):
                 state["momentum_buffer"] = buffer
 
     def _step(
-        self, entry: Entry, gradient: torch.Tensor | None, group: dict[str, Any]
+        self, entry: Entry, parameter: torch.Tensor, gradient: torch.Tensor | None, move: Move
     ) -> torch.Tensor:
-        """What SGD would add to the weight, were this rank's gradient the average."""
-        parameter = entry.weight
+        """What SGD would add to these values of the weight, were `gradient` the average."""
+        group = move.groups[entry.group]
         direction = torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
         if group["maximize"]:
             direction = -direction
