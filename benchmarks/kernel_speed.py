@@ -20,6 +20,7 @@ from horosign._kernels import Rule
 VOTERS = 8
 LR = 2.0**-10
 BETA = 0.75  # Few bits, so that torch's results below are the kernels' whichever way it rounds.
+CODES = {"compact": (0, 5), "fine": (2, 17)}  # Each code's number, and the int16s of its block.
 STATES = {Rule.SIGN: 0, Rule.MOMENTUM: 1, Rule.ADAMW: 3, Rule.CARRY: 1}
 Work = Callable[[], object]
 
@@ -140,6 +141,36 @@ class Bench:
         ours, theirs = self.seconds(vote, lambda: vote_in_torch(self.gradient, others))
         print(f"pack, tally and unpack: {theirs / ours:.1f} times as fast as torch operations")
 
+    def run_code(self, name: str) -> None:
+        """Measures a distance from weights of zero, and takes an outer step on that ballot."""
+        (code, width), words = CODES[name], self.numel // 64
+        ballot = torch.zeros(words, width, dtype=torch.int16, device=self.device)
+        shared, momentum, _ = self.state
+        for array in (self.weight, self.master, momentum):
+            array.zero_()
+        shared.copy_(self.gradient)
+        arrays = self.weight, self.master, shared, momentum
+        row = np.array([(*(x.data_ptr() for x in arrays), self.numel, 0)], _kernels.STRETCH)
+        table, address = _kernels.table(row, self.dtype), ballot.data_ptr()
+
+        def measure() -> None:
+            self.kernels.measure(table, code, address, self.flags.data_ptr(), self.stream)
+
+        def step() -> None:
+            self.kernels.outer_step(
+                table, code, address, 1, words, address, 1, 0, False, self.stream
+            )
+
+        measure()
+        step()
+        # Of a normal distribution, signs leave 60% of the norm and levels about 11%.
+        left = (shared.square().sum() / self.gradient.to(shared.dtype).square().sum()).sqrt()
+        check(left.item() < (0.75 if name == "compact" else 0.2), f"the {name} code")
+        shared.copy_(self.gradient)
+        weights = self.weight.nbytes + self.master.nbytes + shared.nbytes
+        self.report(f"measure {name}", measure, weights + ballot.nbytes)
+        self.report(f"outer {name}", step, 2 * (weights + momentum.nbytes) + ballot.nbytes)
+
 
 def random_ballot(like: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(like).view(torch.uint8).random_().view(torch.int64)
@@ -186,6 +217,8 @@ def main() -> None:
         for rule in Rule:
             bench.run_rule(rule)
         bench.run_vote()
+        for code in CODES:
+            bench.run_code(code)
         del bench
 
     print("\nfloat32, 10,000 tensors of 64 elements")
