@@ -1,7 +1,7 @@
 # The interface of csrc/bindings. Memory is passed as addresses.
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias
 
 _Planes: TypeAlias = tuple[int, int]
 _Table: TypeAlias = tuple[int, int, int, int]
@@ -18,7 +18,6 @@ class Kernels:
     def measure(
         self, table: _Table, code: int, ballot: int, nonfinite: int, stream: int, /
     ) -> None: ...
-    @overload
     def outer_step(
         self,
         table: _Table,
@@ -30,20 +29,6 @@ class Kernels:
         lr: float,
         momentum: float,
         settles: bool,
-        stream: int,
-        /,
-    ) -> None: ...
-    @overload
-    def outer_step(
-        self,
-        table: _Table,
-        code: int,
-        ballots: int,
-        voters: int,
-        words: int,
-        own: int,
-        lr: float,
-        momentum: float,
         stream: int,
         /,
     ) -> None: ...
@@ -85,12 +70,13 @@ class Operation:
     ) -> None: ...
     def set_round(self, commits_seen: int, discard_lag: float, quorum: int, /) -> None: ...
     # With a remainder, the exchange is sharded.
-    def set_mean(self, step: int, flushes: bool, remainder: int | None, /) -> None: ...
+    def set_mean(self, is_optional: bool, remainder: int | None, /) -> None: ...
     def set_gpu(self, gpu: Gpu, stream: int, nccl_is_taken: bool, /) -> None: ...
     def set_root(self, root: int, /) -> None: ...
     def set_splits(self, rows: Sequence[int], /) -> None: ...
     def set_report(self, report: bytes, /) -> None: ...  # Barrier, cast and ballot.
     # A quiet flush withdraws this rank from the rounds for good.
+    def set_awaits_joined(self) -> None: ...
     def set_quiet(self) -> None: ...
     def number(self) -> int: ...  # 0 until it is submitted.
     def done(self) -> bool: ...

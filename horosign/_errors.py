@@ -30,3 +30,7 @@ class UsageError(ValueError, RuntimeError):
 
 
 HorovodInternalError = HorosignError
+
+
+class NotNeeded(HorosignError):
+    """No rank needed an exchange that all offered. horosign catches it, and no script sees it."""

@@ -42,7 +42,6 @@ STRETCH = np.dtype(
     [(name, "u8") for name in ("weight", "master", "shared", "momentum")]
     + [(name, "i8") for name in ("numel", "first_word")]
 )
-BLOCK_INT16S = 5  # The size of a Block: the signs of one word's elements, and their scale.
 
 Slots = npt.NDArray[np.void]
 

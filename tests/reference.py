@@ -329,6 +329,8 @@ class LocalTraining:
     def __init__(self, weights, dtype, ranks, choice, sharded):
         self.dtype, self.choice, self.sharded = name_of(dtype), choice, sharded
         self.exists = self.laid_out([np.ones(w.shape) for w in weights]) > 0
+        ends = np.cumsum([0, *(len(in_blocks(w)) for w in weights)])
+        self.tensors = list(map(slice, ends, ends[1:]))
         self.s = self.laid_out(weights)
         self.m = np.zeros_like(self.s)
         self.turn, self.sent = 0, []
@@ -345,19 +347,20 @@ class LocalTraining:
     def _rounded(self, x):
         return rounded(x, self.dtype).astype(x.dtype)
 
-    def _send(self, turn):
-        part = slice(*(n * len(self.s) // self.choice.steps for n in (turn, turn + 1)))
-        exists = self.exists[part]
+    def _exchange(self, part, code, silent=()):
+        """Each rank's ballot, and their mean."""
+        exists, r = self.exists[part], self.remainder[part]
         distances = (np.where(exists, self.s[part] - w[part], 0) for w in self.w)
-        own = ballots = [compact(d, exists.sum(1)) for d in distances]
+        distances = (d * 0 + 0 if rank in silent else d for rank, d in enumerate(distances))
+        own = ballots = [code(d, exists.sum(1)) for d in distances]
         if self.sharded:
-            r = self.remainder[part]
             r[:] = rounded(r + mean_of([q.astype(np.float32) for q in own], r), "bfloat16")
-            ballots = [compact(r, 64)]
+            ballots = [code(r, np.full(len(r), 64))]
             r[:] = rounded(r - ballots[0], "bfloat16")
-        self.sent.append((part, own, mean_of(ballots, self.s[part])))
+        return own, mean_of(ballots, self.s[part])
 
-    def _take_in(self, leave, lr, momentum):
+    def _take_in(self, leave):
+        lr, momentum = self.choice.outer_lr, self.choice.outer_momentum
         while len(self.sent) > leave:
             part, own, a = self.sent.pop(0)
             move, m = outer_step(a, self.m[part] if momentum else None, lr, momentum)
@@ -367,19 +370,29 @@ class LocalTraining:
                 w[part] = self._rounded(w[part] + (q - move))
 
     def step(self, changes):
-        """`changes` has, for each rank, what its optimizer adds to each of its weights."""
-        choice, pairs = self.choice, zip(self.w, map(self.laid_out, changes), strict=True)
-        self.w = [self._rounded(w + change) for w, change in pairs]
-        self._take_in(max(choice.delay - 1, 0), choice.outer_lr, choice.outer_momentum)
-        self._send(self.turn)
-        self._take_in(choice.delay, choice.outer_lr, choice.outer_momentum)
+        """`changes` has, for each rank, what its optimizer adds to each of its weights.
+
+        A rank with None only serves the turn. It says nothing if its last ballot is on its way.
+        """
+        choice = self.choice
+        for w, change in zip(self.w, changes, strict=True):
+            w[:] = w if change is None else self._rounded(w + self.laid_out(change))
+        is_repeat = len(self.sent) == choice.steps
+        silent = [rank for rank, change in enumerate(changes) if change is None and is_repeat]
+        self._take_in(max(choice.delay - 1, 0))
+        part = slice(*(n * len(self.s) // choice.steps for n in (self.turn, self.turn + 1)))
+        self.sent.append((part, *self._exchange(part, compact, silent)))
+        self._take_in(choice.delay)
         self.turn = (self.turn + 1) % choice.steps
 
     def flush(self):
-        self._take_in(0, self.choice.outer_lr, self.choice.outer_momentum)
-        for turn in range(self.choice.steps):
-            self._send(turn)
-        self._take_in(0, 1, 0)
+        self.remainder[:] = 0
+        self.s = self.s - self._exchange(slice(None), lambda d, _: fine(d))[1]
+        for tensor in self.tensors:
+            first, *others = (w[tensor][self.exists[tensor]] for w in self.w)
+            if all(same_bits(first, other) for other in others):
+                self.s[tensor] = self.w[0][tensor]
+        self.sent = []
         self._start(len(self.w))
 
 

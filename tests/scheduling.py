@@ -81,3 +81,48 @@ def warns_on(rank, *words):
         yield
     found = [w for w in caught if all(word in str(w.message) for word in words)]
     assert len(found) == expected, [str(w.message) for w in caught]
+
+
+class Twins:
+    """Plain SGD under hs.Local, whose steps are exact, and a reference for each dtype."""
+
+    def __init__(self, params, schedule, exchange="allgather"):
+        self.params, self.steps = params, 0
+        sgd = torch.optim.SGD(params, lr=2**-4)
+        self.optimizer = hs.DistributedOptimizer(sgd, schedule=schedule, exchange=exchange)
+        kinds = [[p for p in params if p.dtype == dtype] for dtype in {p.dtype for p in params}]
+        settings = hs.size(), schedule, exchange == "sharded"
+        self.pairs = [(k, ref.LocalTraining(values(k), k[0].dtype, *settings)) for k in kinds]
+
+    def _gradient(self, parameter, rank):
+        # Far from the denormals, so that a sixteenth of it is exact.
+        return np.round(gradient(parameter, rank, self.steps) * 8) / 8
+
+    def step(self, idle=()):
+        """The `idle` ranks only follow it in the reference."""
+        for own, reference in self.pairs:
+            changes = ([-self._gradient(p, rank) / 16 for p in own] for rank in range(hs.size()))
+            reference.step([None if rank in idle else own for rank, own in enumerate(changes)])
+        if hs.rank() not in idle:
+            for parameter in self.params:
+                give(parameter, self._gradient(parameter, hs.rank()))
+            self.optimizer.step()
+            self.check()
+        self.steps += 1
+
+    def check(self):
+        for own, reference in self.pairs:
+            actual, exists = reference.laid_out(values(own)), reference.exists
+            assert ref.same_bits(actual[exists], reference.w[hs.rank()][exists])
+
+    def run(self, *counts, end=None):
+        """Each count is the steps up to a flush: of all ranks, or a list with each one's."""
+        for count in counts:
+            own = count if isinstance(count, list) else [count] * hs.size()
+            for step in range(max(own)):
+                self.step([rank for rank, steps in enumerate(own) if step >= steps])
+            (end or self.optimizer.flush)()
+            for _, reference in self.pairs if max(own) else ():
+                reference.flush()
+            self.check()
+            assert_replicas_equal(self.params)

@@ -11,6 +11,7 @@ PYTHON = [
     "_core _cuda _built _errors _log _torch _released",
     "_kernels",
     "optim signs",
+    "_outer",
     "_job",
     "_collectives",
     "_training",

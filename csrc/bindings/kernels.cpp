@@ -62,13 +62,6 @@ void outer_step(const Kernels& kernels, const Table& table, uint8_t code, Addres
                      pointer(stream));
 }
 
-// An argument before the last can have no default, so this form leaves `settles` out.
-void outer_step_that_moves(const Kernels& kernels, const Table& table, uint8_t code,
-                           Address ballots, int voters, int64_t words, Address own, double lr,
-                           double momentum, Address stream) {
-  outer_step(kernels, table, code, ballots, voters, words, own, lr, momentum, false, stream);
-}
-
 void unpack(const Kernels& kernels, const Table& table, Planes planes, Address stream) {
   kernels.unpack(bucket(table), bits(planes), pointer(stream));
 }
@@ -110,7 +103,6 @@ void bind_kernels(py::module_& module) {
       .def("advance", &advance, without_gil)
       .def("measure", &measure, without_gil)
       .def("outer_step", &outer_step, without_gil)
-      .def("outer_step", &outer_step_that_moves, without_gil)
       .def("unpack", &unpack, without_gil)
       .def("tally", &tally, without_gil)
       .def("count", &count, without_gil)

@@ -106,9 +106,9 @@ void set_round(Operation& operation, int64_t commits_seen, double discard_lag, i
   });
 }
 
-void set_mean(Operation& operation, int64_t step, bool flushes, std::optional<Address> remainder) {
+void set_mean(Operation& operation, bool is_optional, std::optional<Address> remainder) {
   const Exchange exchange = remainder ? Exchange::Sharded : Exchange::Allgather;
-  edit<MeanRequest>(operation, "set_mean", [&](auto& own) { own = {exchange, step, flushes}; });
+  edit<MeanRequest>(operation, "set_mean", [&](auto& own) { own = {exchange, is_optional}; });
   operation.remainder = pointer(remainder.value_or(0));
 }
 
@@ -123,6 +123,10 @@ void set_splits(Operation& operation, const std::vector<int64_t>& rows) {
 void set_report(Operation& operation, const py::bytes& report) {
   edit<BarrierRequest, CastRequest, BallotRequest>(operation, "set_report",
                                                    [&](auto& own) { own.report = report; });
+}
+
+void set_awaits_joined(Operation& operation) {
+  edit<BarrierRequest>(operation, "set_awaits_joined", [](auto& own) { own.awaits_joined = true; });
 }
 
 void set_quiet(Operation& operation) {
@@ -179,7 +183,7 @@ std::vector<int64_t> discards(const Operation& operation) {
 
 bool is_discarded(const Operation& operation) {
   return std::holds_alternative<DiscardedOutcome>(
-      success<BallotRequest>(operation, "is_discarded"));
+      success<BallotRequest, MeanRequest>(operation, "is_discarded"));
 }
 
 py::list reports(const Operation& operation) {
@@ -217,6 +221,7 @@ void bind_operation(py::module_& module) {
       .def("set_root", &set_root)
       .def("set_splits", &set_splits)
       .def("set_report", &set_report)
+      .def("set_awaits_joined", &set_awaits_joined)
       .def("set_quiet", &set_quiet)
       .def("number", [](const Operation& o) { return o.request.id; })
       .def("done", [](const Operation& o) { return o.done.load(); })

@@ -69,11 +69,6 @@ std::optional<VoteOptions> vote_options(const Request& request) {
   return std::nullopt;
 }
 
-std::string in_step(const Request& request) {
-  const auto& mean = std::get<MeanRequest>(request.details);
-  return (mean.flushes ? "in a flush after step " : "in step ") + std::to_string(mean.step);
-}
-
 std::string with_vote_options(const Request& request) {
   const VoteOptions options = vote_options(request).value();
   return std::string("with exchange ") +
@@ -92,11 +87,6 @@ std::optional<Difference> compare(const Request& a, const Request& b) {
     return Difference{describe(a), describe(b), remedy};
   };
   if (op_of(a) != op_of(b)) return differ(with_op, "op");
-  const auto *mean = std::get_if<MeanRequest>(&a.details),
-             *other = std::get_if<MeanRequest>(&b.details);
-  if (mean && (mean->step != other->step || mean->flushes != other->flushes)) {
-    return differ(in_step, "number of steps between flushes");
-  }
   if (a.tensors.size() != b.tensors.size()) {
     return differ([](auto& r) { return "with " + std::to_string(r.tensors.size()) + " tensors"; },
                   "number of tensors");

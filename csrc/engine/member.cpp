@@ -175,6 +175,8 @@ void Member::on(int from, Farewell& message) {
   }
 }
 
+void Member::on(int, Notice& message) { warn(settings_, message.text); }
+
 void Member::end(OperationPtr operation) {
   open_.erase(operation->request.id);
   operation->packed.reset();
@@ -223,7 +225,8 @@ void Member::keep_watch() {
     runner_.list_peers(watchdog_.old_before(), awaited);
     if (sequencer_) {
       const std::vector<Wait> waits = sequencer_->waits();
-      watchdog_.review(waits);
+      if (const std::string text = watchdog_.review(waits); !text.empty())
+        report_stall(text, waits);
       for (const Wait& wait : waits) {
         if (watchdog_.is_old(wait.since)) awaited.insert(wait.missing.begin(), wait.missing.end());
       }
@@ -234,6 +237,18 @@ void Member::keep_watch() {
     throw Fatal(Failure::RankLost, "a rank stopped answering while the job was shutting down");
   }
   for (const int rank : watchdog_.watch(awaited)) send(rank, Ping{});
+}
+
+// mpirun shows all ranks' output in one place, but torchrun has a console on each host.
+void Member::report_stall(const std::string& text, const std::vector<Wait>& waits) {
+  warn(settings_, text);
+  if (!settings_.is_over_zeromq()) return;
+  std::set<std::string> told{settings_.hosts[settings_.rank]};
+  for (const Wait& wait : waits) {
+    for (const int rank : wait.waiting) {
+      if (told.insert(settings_.hosts[rank]).second) send(rank, Notice{text});
+    }
+  }
 }
 
 void Member::fail(Failure failure, const std::string& error) {

@@ -53,11 +53,13 @@ class Member {
   void on(int from, Abort& message);
   void on(int from, Trace& message);
   void on(int from, Farewell& message);
+  void on(int from, Notice& message);
   OperationPtr match(uint64_t id);
   void end(OperationPtr operation);
   void enter(Stage stage);
   void take_leave(bool ordered);
   void keep_watch();
+  void report_stall(const std::string& text, const std::vector<Wait>& waits);
   void fail(Failure failure, const std::string& error);
   void stop();
   bool has_stopped();

@@ -61,6 +61,12 @@ struct Trace {
   auto fields() { return std::tie(spans); }
 };
 
+// A warning for the console of another host.
+struct Notice {
+  std::string text;
+  auto fields() { return std::tie(text); }
+};
+
 // A rank says Left when it will submit no more. Once all have, rank 0 says Closing; each says
 // Drained when its last transfer and ping have ended; rank 0 says Closed. So no message is ever in
 // flight on a communicator that has been freed.
@@ -71,7 +77,7 @@ struct Farewell {
   auto fields() { return std::tie(stage); }
 };
 
-using Control = std::variant<Submit, Decide, Ping, Pong, Abort, Trace, Farewell>;
+using Control = std::variant<Submit, Decide, Ping, Pong, Abort, Trace, Farewell, Notice>;
 
 std::string encode(Control message);
 // Throws std::runtime_error for anything that encode cannot have made.

@@ -66,7 +66,7 @@ struct JoinOutcome {
   auto fields() { return std::tie(last_rank); }
 };
 
-// Of a ballot that came too late to count.
+// Of a ballot that came too late to count, or of a mean that no member needs.
 struct DiscardedOutcome {
   auto fields() { return std::tie(); }
 };

@@ -109,9 +109,10 @@ struct ReducescatterRequest {
 
 struct BarrierRequest {
   static constexpr Kind kKind = Kind::Barrier;
-  std::string report;  // Here and below: bytes that are passed on to every member.
+  std::string report;          // Here and below: bytes that are passed on to every member.
+  bool awaits_joined = false;  // A rank takes part in this one even from inside join().
 
-  auto fields() { return std::tie(report); }
+  auto fields() { return std::tie(report, awaits_joined); }
 };
 
 struct JoinRequest {
@@ -136,10 +137,10 @@ struct CastRequest {
 struct MeanRequest {
   static constexpr Kind kKind = Kind::Mean;
   Exchange exchange{};
-  int64_t step = 0;  // Counted from the last flush.
-  bool flushes = false;
+  // Its rank takes no more steps, and only serves the others. If all say so, nothing is sent.
+  bool is_optional = false;
 
-  auto fields() { return std::tie(exchange, step, flushes); }
+  auto fields() { return std::tie(exchange, is_optional); }
 };
 
 // The next four make up asynchronous rounds: see rounds.h.
@@ -204,6 +205,11 @@ struct Request {
   }
   bool is_of_rounds() const {
     return is<BallotRequest, VerdictRequest, FlushRequest, WithdrawalRequest>();
+  }
+
+  bool awaits_joined() const {
+    const auto* barrier = std::get_if<BarrierRequest>(&details);
+    return is<MeanRequest>() || (barrier && barrier->awaits_joined);
   }
 
   // What several kinds have, or null for the others.

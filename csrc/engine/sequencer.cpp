@@ -12,6 +12,11 @@ bool goes_on_without_joined(const Request& request) {
   return request.is<BarrierRequest, AllreduceRequest>();
 }
 
+bool is_optional(const Requests::value_type& own) {
+  const auto* mean = std::get_if<MeanRequest>(&own.second.details);
+  return mean && mean->is_optional;
+}
+
 size_t payload_bytes(const Request& request) {
   if (!request.is<MajorityVoteRequest>()) return request.bytes();
   size_t bytes = 0;
@@ -114,7 +119,8 @@ bool Sequencer::settle(Entry& entry) {
     complete = true;
     for (const int member : entry.members) {
       if (entry.requests.count(member)) continue;
-      const std::string error = absence(member, label(first), !goes_on_without_joined(first));
+      const bool needs_it = !goes_on_without_joined(first) && !first.awaits_joined();
+      const std::string error = absence(member, label(first), needs_it);
       if (!error.empty()) {
         for (const auto& [rank, request] : entry.requests) {
           decisions_.refuse(rank, request, error);
@@ -122,7 +128,7 @@ bool Sequencer::settle(Entry& entry) {
         }
         return true;
       }
-      complete = complete && joined_.count(member);
+      complete = complete && joined_.count(member) && !first.awaits_joined();
     }
   }
   if (complete) decide(entry.requests);
@@ -131,6 +137,10 @@ bool Sequencer::settle(Entry& entry) {
 
 void Sequencer::decide(const Requests& requests) {
   const Request& first = requests.begin()->second;
+  if (std::all_of(requests.begin(), requests.end(), is_optional)) {
+    for (const auto& [rank, own] : requests) decisions_.answer(rank, own.id, DiscardedOutcome{});
+    return;
+  }
   const std::optional<FailedOutcome> fault = find_fault(requests);
   const Outcome::Details shared = fault ? *fault : shared_details(requests);
   if (fault || first.is<BarrierRequest>()) {
@@ -159,7 +169,7 @@ std::vector<Wait> Sequencer::waits() const {
     for (const int rank : entry.members) {
       if (entry.requests.count(rank)) {
         wait.waiting.push_back(rank);
-      } else if (!joined_.count(rank)) {
+      } else if (!joined_.count(rank) || first.awaits_joined()) {
         wait.missing.push_back(rank);
       }
     }

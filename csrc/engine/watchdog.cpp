@@ -1,6 +1,7 @@
 #include "engine/watchdog.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "engine/words.h"
 
@@ -41,7 +42,10 @@ bool Watchdog::tick(Clock::time_point now) {
 
 std::vector<int> Watchdog::watch(const std::set<int>& ranks) {
   for (auto& [rank, ticks] : silent_ticks_) {
-    if (++ticks * tick_seconds_ < settings_.timeout_seconds) continue;
+    if (++ticks * tick_seconds_ < settings_.timeout_seconds) {
+      if (ranks.count(rank)) warn_of_silence(rank, ticks);
+      continue;
+    }
     const std::string at = settings_.addresses.empty() ? "" : " at " + settings_.addresses.at(rank);
     throw Fatal(Failure::RankLost,
                 rank_on_host(settings_, rank) + " does not answer: its engine" + at +
@@ -54,6 +58,17 @@ std::vector<int> Watchdog::watch(const std::set<int>& ranks) {
     if (silent_ticks_.emplace(rank, 0).second) unasked.push_back(rank);
   }
   return unasked;
+}
+
+// The sequencer cannot tell of this: it sees no wait in a transfer, and may itself be frozen.
+void Watchdog::warn_of_silence(int rank, int ticks) const {
+  const long period = std::lround(settings_.stall_warning_seconds / tick_seconds_);
+  if (period == 0 || ticks % period != 0) return;
+  warn(settings_,
+       "rank " + std::to_string(settings_.rank) + " waits for " + rank_on_host(settings_, rank) +
+           ", which has been silent for " + std::to_string(std::lround(ticks * tick_seconds_)) +
+           " s, so it is frozen or cut off; the job ends after " +
+           number_text(settings_.timeout_seconds) + " s of that (HOROSIGN_TIMEOUT_SECONDS)");
 }
 
 void Watchdog::heard(int rank) {
@@ -90,7 +105,7 @@ std::set<int> Watchdog::deadlocked_ranks(const std::vector<Wait>& waits) const {
   return stuck;
 }
 
-void Watchdog::review(const std::vector<Wait>& waits) {
+std::string Watchdog::review(const std::vector<Wait>& waits) {
   const std::set<int> stuck = deadlocked_ranks(waits);
   blocked_seconds_.clear();
   if (!stuck.empty()) {
@@ -99,7 +114,7 @@ void Watchdog::review(const std::vector<Wait>& waits) {
                                     number_text(settings_.timeout_seconds) +
                                     " s (HOROSIGN_TIMEOUT_SECONDS): " + report(waits, 0) + kAdvice);
   }
-  if (waits.empty()) return;
+  if (waits.empty()) return {};
   const double longest = seconds_since(waits.front().since);
   const double shutdown = settings_.stall_shutdown_seconds;
   if (shutdown > 0 && longest >= shutdown) {
@@ -107,11 +122,10 @@ void Watchdog::review(const std::vector<Wait>& waits) {
                                     report(waits, shutdown) + kAdvice);
   }
   const double warning = settings_.stall_warning_seconds;
-  if (warning > 0 && longest >= warning && seconds_since(last_warning_) >= warning) {
-    last_warning_ = Clock::now();
-    // Younger waits are named too: they are often where the missing ranks are.
-    warn(settings_, "stalled: " + report(waits, tick_seconds_) + kAdvice);
-  }
+  if (warning == 0 || longest < warning || seconds_since(last_warning_) < warning) return {};
+  last_warning_ = Clock::now();
+  // Younger waits are named too: they are often where the missing ranks are.
+  return "stalled: " + report(waits, tick_seconds_) + kAdvice;
 }
 
 }  // namespace horosign

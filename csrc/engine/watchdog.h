@@ -25,17 +25,19 @@ class Watchdog {
   Clock::time_point old_before() const { return tick_before_; }
   bool is_old(Clock::time_point since) const { return since <= tick_before_; }
 
-  // Once a tick, with the ranks that this one waits for. Returns those to ping, and throws Fatal
-  // when one has not answered for the timeout.
+  // Once a tick, with the ranks that this one waits for. Returns those to ping. Warns of one
+  // that is silent for long, and throws Fatal when it has not answered for the timeout.
   std::vector<int> watch(const std::set<int>& ranks);
   void heard(int rank);
   void answered(int rank, const Pong& pong);
   bool expects_answers() const { return !silent_ticks_.empty(); }
 
-  // On rank 0, once a tick. Warns of stalls, and throws Fatal for one that must end the job.
-  void review(const std::vector<Wait>& waits);
+  // On rank 0, once a tick. Returns a warning of stalls if one is due, and throws Fatal for one
+  // that must end the job.
+  std::string review(const std::vector<Wait>& waits);
 
  private:
+  void warn_of_silence(int rank, int ticks) const;
   std::set<int> deadlocked_ranks(const std::vector<Wait>& waits) const;
 
   const Settings& settings_;

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable
@@ -15,6 +16,8 @@ _numbers = itertools.count(1)
 _handles: dict[int, tuple[Pending, Callable[[Any], Any]]] = {}
 
 only = operator.itemgetter(0)
+# For the layers above. Each is entered before this rank joins, and left before it waits.
+around_joining: list[Callable[[], contextlib.AbstractContextManager[None]]] = []
 
 
 def issue(pending: Pending, present: Callable[[Any], Any]) -> int:
@@ -58,16 +61,22 @@ def join(device: int = -1) -> int:
     """Wait until every rank has called it, and return the rank that called last.
 
     For ranks with unequal amounts of data: meanwhile this rank counts as zeros in the others'
-    allreduces and averaging. Their other collectives, votes included, raise `HorosignError`.
-    `device` has no effect, as a joined rank sends nothing.
+    allreduces and averaging. It also serves their turns under `hs.Local`, which it flushes at the
+    end. Their other collectives, votes included, raise `HorosignError`. `device` has no effect.
     """
+
+    def submit(own: _session.Session) -> Pending:
+        return own.submit(Kind.JOIN, own.everyone, Own("join()"), finish=lambda op: op.last_rank())
+
     session = _session.current()
-    sessions = [session] if session.inner is None else [session.inner, session]
-    joins = [
-        own.submit(Kind.JOIN, own.everyone, Own("join()"), finish=lambda op: op.last_rank())
-        for own in sessions
-    ]
-    for own, pending in zip(sessions, joins, strict=True):
+    with contextlib.ExitStack() as stack:
+        for hook in around_joining:
+            stack.enter_context(hook())
+        joins = [submit(session)]
+    # Only now, as the hooks may have needed all ranks of the host.
+    if session.inner is not None:
+        joins.insert(0, submit(session.inner))
+    for pending in joins:
         last: int = pending.wait()
-        own.end_join()
+        pending.session.end_join()
     return last

@@ -15,7 +15,7 @@ import torch
 from horosign import _core, _kernels, _torch
 from horosign._collectives import options
 from horosign._collectives.options import Average, Exchange, MajorityVote, Sum
-from horosign._errors import UsageError
+from horosign._errors import NotNeeded, UsageError
 from horosign._job.process_sets import ProcessSet, resolve
 from horosign._job.session import Kind, Name, Pending, once_copied
 
@@ -269,23 +269,30 @@ def mean(
     name: Name,
     process_set: ProcessSet,
     *,
-    step: int,
-    flushes: bool,
+    is_optional: bool,
+    quiet: bool,
     remainder: torch.Tensor | None = None,
 ) -> Pending:
     """Exchange a ballot of local steps. Gives, stacked, the ballots whose mean is the result.
 
     Those are all ranks', or only one if they are floats, or if this rank has the `remainder` of a
-    shard. Ranks that are not at the same `step` since the last flush get a MismatchError.
+    shard. If it `is_optional` on all ranks, nothing is sent, and it raises `NotNeeded`.
     """
     call = _Call(Kind.MEAN, [ballot], name, process_set, wake=True)
     gathers = remainder is None and not ballot.is_floating_point()
     output = call.empty(ballot, (call.members.size if gathers else 1, *ballot.shape))
 
     def setup(operation: _core.Operation) -> None:
-        operation.set_mean(step, flushes, None if remainder is None else remainder.data_ptr())
+        operation.set_mean(is_optional, None if remainder is None else remainder.data_ptr())
+        if quiet:
+            operation.set_quiet()
 
-    return call.submit([output], setup, lambda _: output, also_held=remainder)
+    def finish(operation: _core.Operation) -> torch.Tensor:
+        if is_optional and operation.is_discarded():
+            raise NotNeeded
+        return output
+
+    return call.submit([output], setup, finish, also_held=remainder)
 
 
 def broadcast(

@@ -39,14 +39,20 @@ def post(
     *,
     quiet: bool = False,
     wake: bool = True,
+    awaits_joined: bool = False,
 ) -> Pending:
-    """Start to tell all members `content`, which JSON must hold. Joined ranks are left out."""
+    """Start to tell all members `content`, which JSON must hold.
+
+    Ranks that have called `join()` are left out, unless it `awaits_joined`.
+    """
     text = encode(content)
 
     def setup(operation: _core.Operation) -> None:
         operation.set_report(text)
         if quiet:
             operation.set_quiet()
+        if awaits_joined:
+            operation.set_awaits_joined()
 
     return session.submit(Kind.BARRIER, members, name, setup=setup, finish=read_reports, wake=wake)
 

@@ -19,7 +19,8 @@ from horosign._state.sending import Parcel, send_tensors
 from horosign._state.together import blaming, together
 from horosign._state.trees import map_leaves
 from horosign._state.undo import all_or_nothing, undo_for
-from horosign._training.schedules.deferred import flush_all
+from horosign._training.local import meeting
+from horosign._training.schedules import deferred
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._parameters import HELD
 
@@ -61,12 +62,13 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     session, members = resolve(global_process_set)
     label, failure = "broadcast_parameters", "broadcast_parameters is refused"
     description = _describe_root(root_rank, members)
+    meeting.flush_all()  # First, since ranks that still take local steps need this one.
     entries = Entries(params)
     with together(label, failure):
         description |= entries.describe()
     if text := difference(session, members, label, description):
         raise MismatchError(f"in {label}, {text}; build the same model on every rank")
-    flush_all()
+    deferred.flush_all()
     _send_whole(entries, root_rank, label, failure)
     if entries.shards:
         root, among = _counterparts(root_rank)
@@ -164,6 +166,7 @@ def broadcast_optimizer_state(
     """
     session, members = resolve(global_process_set)
     description = _describe_root(root_rank, members)
+    meeting.flush_all()  # First, since ranks that still take local steps need this one.
     for number, group in enumerate(optimizer.param_groups):
         for place, parameter in enumerate(group["params"]):
             description[f"parameter {place} of group {number}"] = str(list(parameter.shape))
@@ -171,7 +174,7 @@ def broadcast_optimizer_state(
         raise MismatchError(
             f"in broadcast_optimizer_state, {text}; build the same optimizer on every rank"
         )
-    flush_all()
+    deferred.flush_all()
     label, failure = "broadcast_optimizer_state", "broadcast_optimizer_state is refused"
     among = global_process_set
     if shards := [p for p in parameters_of(optimizer) if _torch.is_dtensor(p)]:

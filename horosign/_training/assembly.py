@@ -13,6 +13,7 @@ from horosign._collectives.options import OP_NAMES, Average, MajorityVote
 from horosign._job.hosts import Hosts
 from horosign._job.process_sets import ProcessSet
 from horosign._kernels import Rule
+from horosign._training.local.schedule import LocalSchedule
 from horosign._training.reducers.average import Averaging
 from horosign._training.reducers.round_vote import RoundVote
 from horosign._training.reducers.vote import Vote
@@ -24,7 +25,6 @@ from horosign._training.schedules.delayed import DelayedSchedule
 from horosign._training.schedules.host_mean import HostMean
 from horosign._training.schedules.in_backward import InBackward
 from horosign._training.schedules.in_step import InStep
-from horosign._training.schedules.local import LocalSchedule
 from horosign._training.voters import HostVoters, Voters, Who, choose
 from horosign._training.weights.sgd import SgdWeights
 from horosign._training.weights.signs import SignWeights

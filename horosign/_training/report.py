@@ -82,6 +82,9 @@ def absent(reports: Sequence[Report[Any]], members: Iterable[int]) -> int | None
     return min(set(members).difference(*(report.ranks for report in reports)), default=None)
 
 
+SAME_STEPS = "every rank must take the same synchronous steps, and flush at one point"
+
+
 def require_same_deed(reports: Sequence[Report[StepReport]], rule: str) -> None:
     first, *others = reports
     for other in others:

@@ -107,6 +107,9 @@ class Voters:
     def weights_changed(self) -> None:
         """Outside a step."""
 
+    def start_host_engine(self) -> None:
+        """Unless it runs. That takes all ranks of the host, of which none may have joined."""
+
 
 class HostVoters(Voters):
     """Each host has a vote. Its ranks hold whole replicas, and the first of them speaks for it."""
@@ -148,6 +151,10 @@ class HostVoters(Voters):
 
     def layout(self) -> object:
         return [self.who, self.hosts.sizes, self.is_sharded]
+
+    def start_host_engine(self) -> None:
+        if len(self.hosts.mates) > 1:
+            resolve(self.host)
 
     def _host_of(self, rank: int) -> int:
         return next(place for place, ranks in enumerate(self.hosts.ranks) if rank in ranks)

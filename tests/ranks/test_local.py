@@ -12,10 +12,9 @@ import horosign as hs
 import reference as ref
 import training
 from scheduling import (
+    Twins,
     assert_equal,
     assert_replicas_equal,
-    give,
-    gradient,
     leaves_a_wreck,
     parameters,
     take_steps,
@@ -41,47 +40,6 @@ def train(model, optimizer, steps, device):
         optimizer.zero_grad()
         fit(device, step)(model)
         optimizer.step()
-
-
-class Twins:
-    """Plain SGD, whose steps are exact, and a reference for each dtype."""
-
-    def __init__(self, params, schedule, exchange="allgather"):
-        self.params, self.steps = params, 0
-        sgd = torch.optim.SGD(params, lr=2**-4)
-        self.optimizer = hs.DistributedOptimizer(sgd, schedule=schedule, exchange=exchange)
-        kinds = [[p for p in params if p.dtype == dtype] for dtype in {p.dtype for p in params}]
-        settings = hs.size(), schedule, exchange == "sharded"
-        self.pairs = [(k, ref.LocalTraining(values(k), k[0].dtype, *settings)) for k in kinds]
-
-    def _gradient(self, parameter, rank):
-        # Far from the denormals, so that a sixteenth of it is exact.
-        return np.round(gradient(parameter, rank, self.steps) * 8) / 8
-
-    def step(self):
-        for own, reference in self.pairs:
-            ranks = range(hs.size())
-            reference.step([[-self._gradient(p, rank) / 16 for p in own] for rank in ranks])
-            for parameter in own:
-                give(parameter, self._gradient(parameter, hs.rank()))
-        self.optimizer.step()
-        self.steps += 1
-        self.check()
-
-    def check(self):
-        for own, reference in self.pairs:
-            actual, exists = reference.laid_out(values(own)), reference.exists
-            assert ref.same_bits(actual[exists], reference.w[hs.rank()][exists])
-
-    def run(self, *spells):
-        for steps in spells:
-            for _ in range(steps):
-                self.step()
-            self.optimizer.flush()
-            for _, reference in self.pairs if steps else ():
-                reference.flush()
-            self.check()
-            assert_replicas_equal(self.params)
 
 
 @pytest.mark.parametrize("exchange", ["allgather", "sharded"])
@@ -138,20 +96,6 @@ def test_a_rank_runs_as_far_ahead_as_the_delay(device):
         hs.barrier()
     optimizer.flush()
     assert_replicas_equal(params)
-
-
-@two
-@leaves_a_wreck
-@pytest.mark.parametrize(("fewer", "more"), [(0, 1), (3, 4), (3, 9), (99, 100)])
-def test_ranks_that_take_different_numbers_of_steps_are_told(device, fewer, more):
-    optimizer = wrap(parameters(device))
-    take_steps(optimizer, range(2))
-    optimizer.flush()
-    said = rf"(?=.*in step {fewer + 1}\b)(?=.*in a flush after step {fewer}\b).*number of steps"
-    with pytest.raises(hs.MismatchError, match=said):
-        take_steps(optimizer, range(more if hs.rank() else fewer))
-        optimizer.flush()
-    restart()
 
 
 def restart():
@@ -462,7 +406,7 @@ def test_the_timeline_shows_each_part(device, tmp_path):
     hs.stop_timeline()
     hs.barrier()
     text = json.dumps(json.loads(path.read_text())) if hs.rank() == 0 else None
-    assert all(word in hs.broadcast_object(text) for word in ("words 2 to 4", "pack", "apply"))
+    assert all(word in hs.broadcast_object(text) for word in ("blocks 2 to 4", "pack", "apply"))
 
 
 @pytest.mark.ranks(1)

@@ -1,5 +1,6 @@
 """A script may put other weights into the model around a flush, and take them out again."""
 
+import itertools
 import math
 
 import pytest
@@ -26,9 +27,11 @@ KINDS = {
     "Delayed-no-local-step": (hs.Delayed(local_update=False), "Signum"),
     "Async": (hs.Async(), "Signum"),
     "Async-no-local-step": (hs.Async(local_update=False), "Lion"),
+    "Local": (hs.Local(2, 0.8, 0.6), "SignAdamW"),
+    "Local-SGD": (hs.Local(2, delay=2), "SGD"),
 }
 every_kind = pytest.mark.parametrize("kind", KINDS)
-every_schedule = pytest.mark.parametrize("kind", ["Delayed", "Async"])
+every_schedule = pytest.mark.parametrize("kind", ["Delayed", "Async", "Local"])
 
 
 def trained(device, kind):
@@ -58,7 +61,13 @@ def average(params):
 
 def assert_shown(params, tensors, kind):
     """The model that a flush makes of the `tensors` which each rank has put in."""
-    assert_equal(params, hs.broadcast_object(values(tensors)))
+    if not kind.startswith("Local"):
+        return assert_equal(params, hs.broadcast_object(values(tensors)))
+    assert_replicas_equal(params)
+    for parameter, tensor in zip(params, tensors, strict=True):
+        # The shared weights are near twice these, so that is about the distance.
+        bound = hs.allreduce(tensor.float().abs().max() + 2 * hs.rank()) / 12
+        assert (parameter - hs.allreduce(tensor.float())).abs().max() <= bound
 
 
 def swap_and_flush(params, optimizer, kind):
@@ -102,11 +111,17 @@ def test_ranks_hold_what_was_swapped_in_and_its_undoing_leaves_no_trace(
         if flushes_last:
             optimizer.flush()
             assert_equal(params, flushed)
+        elif kind.startswith("Local") and not flushes_first:  # The flush leaves no trace either.
+            end = values(ending(*trained(device, kind)))
         assert_equal(ending(params, optimizer), end)
 
 
-@every_schedule
-@pytest.mark.parametrize("swapped", [[], [1, 3]], ids=["none", "some"])
+# Under Local, the master of a 16-bit weight comes back only if that weight was swapped.
+@pytest.mark.parametrize(
+    ("kind", "swapped"),
+    [*itertools.product(["Delayed", "Async"], [[], [1, 3]]), ("Local", [3]), ("Local", [1, 3])],
+    ids=str,
+)
 def test_a_swap_that_changes_only_some_tensors_or_none_leaves_no_trace(device, kind, swapped):
     flushed, end = plain_run(device, kind)
     params, optimizer = trained(device, kind)

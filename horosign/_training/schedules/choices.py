@@ -81,10 +81,10 @@ class Local:
     >>> optimizer = hs.DistributedOptimizer(optimizer, schedule=hs.Local(16))
 
     It serves any optimizer. Each step sends, for one `steps`-th of the model, how far this rank has
-    gone from the shared weights: as signs with a scale for every 64, or whole if `bits` is 32.
+    gone from the shared weights: in 80 bits for every 64, or whole if `bits` is 32.
     `delay` steps later the ranks' mean moves the shared weights, by a step of SGD with `outer_lr`
-    and Nesterov's `outer_momentum`. The first `warmup_steps` steps are synchronous. Every rank must
-    take the same number of steps, and then call `optimizer.flush()`.
+    and Nesterov's `outer_momentum`. The first `warmup_steps` steps are synchronous. Ranks may take
+    different numbers of steps, and then all call `optimizer.flush()` or `hs.join()`.
     """
 
     steps: int

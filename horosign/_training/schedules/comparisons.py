@@ -20,8 +20,8 @@ Weights = Sequence[tuple[Entry, torch.Tensor]]
 class Comparisons:
     """Every rank starts the same ones, at the same counts of verdicts."""
 
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
+    def __init__(self, replica: Replica, awaits_joined: bool = False) -> None:
+        self._replica, self._awaits_joined = replica, awaits_joined
         self._options_may_differ = False  # They do once the ranks' schedulers have run.
         self.clear()
 
@@ -36,7 +36,8 @@ class Comparisons:
             return None
         topics["weights"] = checks.describe_weights(weights or replica.weights())
         name = Own(f"the comparison of optimizer {replica.number}", counted=True)
-        self._pending.append(post(replica.session, replica.members, name, topics, quiet=is_quiet))
+        ways = {"quiet": is_quiet, "awaits_joined": self._awaits_joined}
+        self._pending.append(post(replica.session, replica.members, name, topics, **ways))
         return self._pending[-1]
 
     def open(self, planned: int, has_loaded: bool) -> None:

@@ -11,7 +11,14 @@ from horosign._job.reports import Report, share
 from horosign._torch import Scaling
 from horosign._training.checks import is_audited
 from horosign._training.reducers.average import Averaging, Copies
-from horosign._training.report import RoundReport, StepReport, absent, require_same_deed, union
+from horosign._training.report import (
+    SAME_STEPS,
+    RoundReport,
+    StepReport,
+    absent,
+    require_same_deed,
+    union,
+)
 from horosign._training.schedules.base import Schedule
 from horosign.optim._parameters import Entry, gradients_of, select
 
@@ -169,7 +176,7 @@ class InBackward(Schedule[Averaging]):
 
     def _wait(self, report: Callable[[], StepReport]) -> list[Report[StepReport]]:
         reports = self.replica.barrier.wait(self.replica.number, report)
-        require_same_deed(reports, "every rank must take the same steps, and flush at one point")
+        require_same_deed(reports, SAME_STEPS)
         return reports
 
     def _finish(self, overflow: bool) -> bool:

@@ -8,7 +8,7 @@ from horosign._torch import Scaling
 from horosign._training.checks import is_audited
 from horosign._training.reducers.ballots import Ballots
 from horosign._training.reducers.vote import Vote
-from horosign._training.report import StepReport, absent, decide
+from horosign._training.report import SAME_STEPS, StepReport, absent, decide, require_same_deed
 from horosign._training.schedules.base import Schedule
 from horosign.optim._base import warns_of_lr
 from horosign.optim._bucket import first_nonfinite
@@ -124,6 +124,7 @@ class InStep(Schedule[Vote]):
                 f"a vote needs rank {rank}, which has called join(); give every rank the same "
                 "number of steps, or average with op=hs.Average"
             )
+        require_same_deed(reports, SAME_STEPS)
         for ballots in self.reducer.buckets:
             ballots.arrive()
         return reports

@@ -162,7 +162,7 @@ TEST(a_mean_of_ballots_is_exact_on_a_gpu) {
                                            ? ballot(words, 3)
                                            : ballot(words, 1) + ballot(words, 3) + ballot(words, 5);
           const Started started(rank, task, true, [&](Operation& operation, Tensors& tensors) {
-            operation.request.details = MeanRequest{exchange, 1, false};
+            operation.request.details = MeanRequest{exchange, rank.rank == 1};
             operation.inputs[0] = tensors.add(ballot(words, 2 * rank.rank + 1));
             operation.outputs[0] = tensors.add_output(expected.size());
             operation.remainder = tensors.add(std::string(7 * kWordBits * 2, '\0'));

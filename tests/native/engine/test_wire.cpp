@@ -26,7 +26,7 @@ std::vector<Request> every_request() {
            ReducescatterRequest{how}, BarrierRequest{report}, JoinRequest{},
            CastRequest{300, Exchange::Sharded, false, true, report},
            BallotRequest{300, Exchange::Sharded, 5, 2.5, 3, report}, VerdictRequest{},
-           FlushRequest{}, WithdrawalRequest{}, MeanRequest{Exchange::Sharded, 300, true}}) {
+           FlushRequest{}, WithdrawalRequest{}, MeanRequest{Exchange::Sharded, true}}) {
     CHECK(details.index() == requests.size());
     requests.emplace_back().details = details;
   }
@@ -63,6 +63,7 @@ std::vector<std::string> valid_messages() {
           encode(Pong{1.5, 300}),
           encode(Abort{Failure::Other, "it broke"}),
           encode(Trace{{{"name", "wait", -5, 1 << 30}}}),
+          encode(Notice{"stalled"}),
           encode(Farewell{Stage::Closed})};
 }
 
@@ -116,7 +117,7 @@ TEST(a_request_and_an_outcome_carry_only_the_fields_of_their_type) {
   const auto outcome_bytes = [](Outcome::Details details) {
     return encode(Decide{{{0, {}, {{1, details}}}}}).size() - encode(Decide{{Launch{}}}).size();
   };
-  CHECK(request_bytes(BarrierRequest{}) == 9 && request_bytes(CastRequest{}) == 13);
+  CHECK(request_bytes(BarrierRequest{}) == 10 && request_bytes(CastRequest{}) == 13);
   CHECK(outcome_bytes(PlainOutcome{}) == 2 && outcome_bytes(ReportsOutcome{}) == 3);
   CHECK(outcome_bytes(VerdictOutcome{}) == 7);
 }

@@ -1,0 +1,1 @@
+"""`hs.Local`: how the ballots of horosign/_outer travel between ranks, and when."""

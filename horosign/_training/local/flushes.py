@@ -1,0 +1,129 @@
+"""A flush puts the mean of the ranks' weights into the model, and can be taken back.
+
+A script may put other weights into the model, such as their moving average, flush in order to
+evaluate or save those, and then put its own back. A flush cannot know that this will happen, so it
+changes nothing but the model, and keeps the turns that it has ended. If all ranks' weights have
+changed by the next step or flush, and differ again, training goes on from those turns.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from horosign import _errors
+from horosign._collectives.checksums import checksums
+from horosign._errors import MismatchError, NonFiniteError
+from horosign._job.process_sets import resolve
+from horosign._job.reports import Report, digest, first_difference, post
+from horosign._job.session import Own, Pending
+from horosign._outer.parts import Code
+from horosign._training import checks
+from horosign._training.chain import Links
+from horosign._training.local.turns import Turns
+from horosign._training.replica import Replica
+from horosign.optim._parameters import Entry
+
+
+@dataclass
+class _Ended:
+    turns: Turns
+    masters: dict[Entry, torch.Tensor]  # As they were, where the model held other weights.
+    alike: set[Entry]  # Those of the masters that all ranks had alike.
+    entries: Sequence[Entry]
+    weights: str = ""  # The digest of those that the flush left.
+
+
+class Flushes:
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
+        self._ended: _Ended | None = None
+
+    def forget(self) -> None:
+        self._ended = None
+
+    def tell(self, subject: str, content: object, quiet: bool = False) -> Pending:
+        """All ranks, even those that hold other shards, so that all go on alike."""
+        name = Own(f"the {subject} of optimizer {self._replica.number}", counted=True)
+        everyone = resolve(self._replica.voters.given)
+        return post(*everyone, name, content, quiet=quiet, awaits_joined=True)
+
+    def _compare(self, subject: str, weights: object, more: object = None) -> Links:
+        """Gives, for each shard, the reports of its `weights`, and what `more` any rank has said."""
+        said = [self._replica.members.ranks[0], weights, more]
+        reports: list[Report[Any]] = yield self.tell(subject, said)
+        by_shard: dict[int, list[Report[Any]]] = {}
+        for report in reports:
+            alike = by_shard.setdefault(report.content[0], [])
+            if all(other.content != report.content[1] for other in alike):
+                alike.append(Report(report.content[1], report.ranks))
+        return by_shard, [report.content[2] for report in reports]
+
+    def undone(self) -> Links:
+        """Gives the turns that the last flush has ended, if the script has taken it back."""
+        if (ended := self._ended) is None:
+            return None
+        weights = digest(checks.describe_weights(self._replica.weights()))
+        # A shard may be empty or frozen, so it is enough that a voter has any that has changed.
+        own = [self._replica.voters.position, weights != ended.weights]
+        by_shard, said = yield from self._compare("weights since the flush", weights, own)
+        changed = {voter for voter, has_changed in said if has_changed}
+        if not changed or ended.entries is not self._replica.entries:
+            return None
+        self.forget()
+        is_undone = _differ(by_shard) and len(changed) == self._replica.voters.count
+        # A master counts only where it rounds to its weight, so an old one spoils no load.
+        for entry in ended.masters if is_undone else ended.alike:
+            if (master := ended.turns.shared.master(entry)) is not None:
+                master.copy_(ended.masters[entry])
+        return ended.turns if is_undone else None
+
+    def average(self, turns: Turns, check: Callable[[str], None]) -> Links:
+        """`check` is told where a NaN is, if anywhere. If it raises on any rank, all raise."""
+        shared, trouble = turns.shared, None
+        masters = shared.overruled_masters()
+        measured = deque(turns.blank(number, Code.FINE) for number in turns.parts.filled_turns())
+        if nonfinite := turns.measure(measured):
+            for turn in measured:
+                turn.abstain()
+            turns.restart()
+        try:
+            check(nonfinite)
+        except (MismatchError, NonFiniteError) as error:
+            trouble = type(error).__name__, str(error)
+        sums = checksums([*map(shared.own, shared.entries), *masters.values()])
+        keys = [*(f"{e.index}" for e in shared.entries), *(f"m{e.index}" for e in masters)]
+        own = {key: digest(checksum)[:8] for key, checksum in zip(keys, sums, strict=True)}
+        by_shard, troubles = yield from self._compare("flush", own, trouble)
+        for kind, text in filter(None, troubles):
+            raise getattr(_errors, kind)(text)
+        reports = by_shard[self._replica.members.ranks[0]]
+        alike = {key for key in own if all(r.content.get(key) == own[key] for r in reports)}
+        # A tensor that is the same on all ranks, as after a load, is their exact mean already.
+        spared = {entry for entry in shared.entries if f"{entry.index}" in alike}
+        if len(spared) < len(shared.entries):
+            yield from turns.put_mean_into_model(measured, spared)
+        if self._replica.voters.count > 1:
+            kept = {entry for entry in masters if f"m{entry.index}" in alike}
+            self._ended = _Ended(turns, masters, kept, self._replica.entries)
+
+    def end(self, compares: bool) -> Links:
+        """Note what the model holds now, and if it `compares`, raise unless all hold the same."""
+        replica = self._replica
+        if len(replica.voters.given.ranks or ()) == 1:
+            return
+        sums = checks.describe_weights(replica.weights())
+        if self._ended is not None:
+            self._ended.weights = digest(sums)
+        if compares and _differ((yield from self._compare("replicas", digest(sums)))[0]):
+            by_shard, _ = yield from self._compare("replicas", sums)
+            text = max(map(first_difference, by_shard.values()), key=bool)
+            raise MismatchError(f"{text}; {checks.REMEDIES['weights']}")
+
+
+def _differ(by_shard: Mapping[int, Sequence[object]]) -> bool:
+    return any(len(reports) > 1 for reports in by_shard.values())
