@@ -30,7 +30,3 @@ class UsageError(ValueError, RuntimeError):
 
 
 HorovodInternalError = HorosignError
-
-
-class NotNeeded(HorosignError):
-    """No rank needed an exchange that all offered. horosign catches it, and no script sees it."""

@@ -31,7 +31,7 @@ ACCESSORS = {
     "last_rank": {"join"},
     "verdict_words": {"verdict"},
     "discards": {"verdict", "flush"},
-    "is_discarded": {"ballot"},
+    "is_discarded": {"ballot", "mean"},
     "reports": {"barrier", "cast", "verdict"},
 }
 

@@ -5,7 +5,7 @@ import re
 from jobs import run_script, with_torch
 
 SETUP = """
-    import os, signal, sys, time
+    import os, signal, sys, threading, time
     from pathlib import Path
     import torch
     import horosign as hs
@@ -62,6 +62,38 @@ def test_a_late_rank_is_reported_and_one_that_has_left_is_an_error(tmp_path):
         assert re.search(rf"the {name} of optimizer \d on rank 0 has waited \d+ s for rank 1", text)
     assert len(re.findall(r"rank 1 on \S+ has shut down", job.stdout)) == 2
     assert re.search(r"discarded +1 ballots of rank 1\n", text)
+
+
+def test_under_every_schedule_a_rank_says_which_frozen_one_it_waits_for(tmp_path):
+    """Each rank is frozen in its turn, the sequencer too, until the other has named it."""
+    source = """
+    hs.init()
+    log = Path(os.environ["LOGS"], str(hs.rank()))
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    pids = hs.allgather_object(os.getpid())
+
+    def thaw(rank):
+        text = f"rank {1 - rank} waits for rank {rank} on"
+        while text not in log.read_text():
+            time.sleep(0.02)
+        log.write_text("")
+        os.kill(pids[rank], signal.SIGCONT)
+
+    for frozen, schedule in zip((1, 0, 0, 0), (hs.Local(4), hs.Local(4), hs.Delayed(), hs.Async())):
+        pair = wrap(schedule)
+        step(*pair)
+        if hs.rank() == frozen:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        else:
+            threading.Thread(target=thaw, args=[frozen]).start()
+        for _ in range(3):
+            step(*pair)
+        pair[1].flush()
+    print("thawed")
+    """
+    env = {"LOGS": str(tmp_path), "HOROSIGN_STALL_CHECK_TIME_SECONDS": "0.3"}
+    job = run_script(SETUP + source, 2, python=with_torch(), env=env)
+    assert job.stdout.count("thawed") == 2, job.stdout + job.stderr
 
 
 def test_the_survivors_of_a_dead_rank_end_with_identical_replicas():

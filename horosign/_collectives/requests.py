@@ -15,7 +15,7 @@ import torch
 from horosign import _core, _kernels, _torch
 from horosign._collectives import options
 from horosign._collectives.options import Average, Exchange, MajorityVote, Sum
-from horosign._errors import NotNeeded, UsageError
+from horosign._errors import UsageError
 from horosign._job.process_sets import ProcessSet, resolve
 from horosign._job.session import Kind, Name, Pending, once_copied
 
@@ -264,6 +264,9 @@ def exchange(
     )
 
 
+NOT_NEEDED = object()
+
+
 def mean(
     ballot: torch.Tensor,
     name: Name,
@@ -276,7 +279,7 @@ def mean(
     """Exchange a ballot of local steps. Gives, stacked, the ballots whose mean is the result.
 
     Those are all ranks', or only one if they are floats, or if this rank has the `remainder` of a
-    shard. If it `is_optional` on all ranks, nothing is sent, and it raises `NotNeeded`.
+    shard. If it `is_optional` on all ranks, nothing is sent, and it gives `NOT_NEEDED`.
     """
     call = _Call(Kind.MEAN, [ballot], name, process_set, wake=True)
     gathers = remainder is None and not ballot.is_floating_point()
@@ -287,10 +290,8 @@ def mean(
         if quiet:
             operation.set_quiet()
 
-    def finish(operation: _core.Operation) -> torch.Tensor:
-        if is_optional and operation.is_discarded():
-            raise NotNeeded
-        return output
+    def finish(operation: _core.Operation) -> object:
+        return NOT_NEEDED if is_optional and operation.is_discarded() else output
 
     return call.submit([output], setup, finish, also_held=remainder)
 

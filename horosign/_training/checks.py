@@ -27,6 +27,11 @@ REMEDIES = {
     "weights": "the replicas differ, so call hs.broadcast_parameters(model.state_dict(), 0) before "
     "training, and change weights alike on every rank",
 }
+# For replicas that have parted where `.grad` does not hold the ranks' mean.
+OWN_GRADIENTS = (
+    ". A method that edits weights by their gradients, such as AdaLoRA's pruning, sees only its "
+    "own rank's here, and needs op=hs.Average with no schedule"
+)
 
 
 def is_audited(step: int) -> bool:
@@ -81,7 +86,7 @@ class Checks:
                 continue
             text = explain(session, members, "a comparison of ranks", self.descriptions[topic])
             if topic not in self._lenient:
-                raise MismatchError(f"{text}; {remedy}")
+                raise MismatchError(f"{text}; {remedy}{OWN_GRADIENTS * (topic == 'weights')}")
             self._warned.add(topic)
             _log.warn(f"{text}; {remedy}", members)
 

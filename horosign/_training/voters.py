@@ -193,6 +193,8 @@ class HostVoters(Voters):
 
         def links() -> Links:
             result = yield from self._speak(start, name)
+            if result is requests.NOT_NEEDED:
+                return result
             result = room() if result is None else result
             yield self._hand_out([result], name)
             return result
@@ -206,10 +208,11 @@ class HostVoters(Voters):
             result = yield start(self.senders) if self.sends else None
         except HorosignError as error:
             failure = type(error).__name__, str(error)
-        reports = yield post(*resolve(self.host), name, failure)
-        if (failure := reports[0].content) is not None:
+        reports = yield post(*resolve(self.host), name, [failure, result is requests.NOT_NEEDED])
+        failure, is_unneeded = reports[0].content
+        if failure is not None:
             raise getattr(_errors, failure[0], HorosignError)(failure[1])
-        return result
+        return requests.NOT_NEEDED if is_unneeded else result
 
     def _hand_out(self, tensors: Tensors, name: Own) -> Pending:
         return requests.broadcast(tensors, self.hosts.mates[0], name, self.host, in_place=True)

@@ -129,9 +129,9 @@ class Wrapper(torch.optim.Optimizer):
         self._driver.synchronize()
 
     def flush(self) -> None:
-        """Apply all that a schedule has outstanding, which leaves the replicas bit-identical.
+        """Apply all that a schedule has outstanding, and check that the replicas are identical.
 
-        Every member calls it. Without a schedule it does nothing.
+        Every member calls it, at the end of training if not before.
         """
         self._driver.schedule.flush()
 

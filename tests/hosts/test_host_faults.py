@@ -1,11 +1,13 @@
 """What goes wrong on one rank is told of its host and of that rank, and hangs nobody."""
 
 import os
+import re
 import signal
 
 import pytest
 import torch
 
+import by_hand
 import horosign as hs
 from hosted import (
     Weights,
@@ -13,6 +15,7 @@ from hosted import (
     assert_replicas_equal,
     gradients,
     on_hosts,
+    sharded,
     train,
     warnings_of,
     whole,
@@ -100,12 +103,14 @@ def test_ranks_that_differ_get_an_error():
 
 
 @on_hosts((2, 2))
-def test_hosts_that_take_different_numbers_of_local_steps_get_an_error_on_every_rank():
-    model = Weights()
-    optimizer = wrap(model, "AdamW", schedule="Local(2)")
-    with pytest.raises(hs.MismatchError):
-        train(model, optimizer, range(2 + hs.cross_rank()))
-        optimizer.flush()
+def test_hosts_may_take_different_numbers_of_local_steps():
+    for joins, counts in ((True, (0, 3)), (False, (5, 2)), (True, (2, 5))):
+        for model in (Weights(), sharded(Weights([(40, 33), (1, 9)]))):
+            optimizer, start = wrap(model, "AdamW", schedule="Local(2)"), whole(model)[0].clone()
+            train(model, optimizer, range(counts[hs.cross_rank()]))
+            hs.join() if joins else optimizer.flush()
+            assert_replicas_equal(model)
+            assert not torch.equal(whole(model)[0], start)
 
 
 def join_early(name):
@@ -180,3 +185,16 @@ def test_rank_0_says_once_what_hosts_would_save(cluster, layout, voters, times):
     ranks = cluster.run(layout, wrap_twice, voters=voters)
     told = [rank.err.count('With voters="hosts"') for rank in ranks]
     assert told == [times] + [0] * (len(ranks) - 1)
+
+
+def come_late():
+    if hs.rank() == 0:
+        by_hand.until(lambda: os.path.exists("go"))
+    hs.barrier()
+
+
+def test_a_host_that_waits_for_a_late_one_says_so_on_its_own_console(cluster):
+    ranks = cluster.start((1, 1), come_late, {"HOROSIGN_STALL_CHECK_TIME_SECONDS": "0.3"})
+    by_hand.until(lambda: re.search(r"on rank 1 has waited \d+ s for rank 0", ranks[1].err))
+    cluster.job.release()
+    assert [rank.wait() for rank in ranks] == [0, 0]

@@ -1,5 +1,8 @@
 """A flush under hs.Local leaves the mean of the ranks' weights, and loses no progress."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -120,3 +123,18 @@ def test_a_flush_costs_less_than_four_rounds(device, exchange, round_):
     assert rounds == pytest.approx(3.4 + 1 / round_)
     optimizer.flush()
     assert_replicas_equal(params)
+
+
+@pytest.mark.ranks(2)
+def test_the_step_after_a_flush_frees_the_old_shared_weights_without_the_collector(device):
+    optimizer = wrap(parameters(device), hs.Local(4), "SGD")
+    take_steps(optimizer, range(2))
+    old = weakref.ref(optimizer._driver.schedule._turns.shared)
+    gc.disable()
+    try:
+        optimizer.flush()
+        take_steps(optimizer, [2])
+        assert old() is None
+    finally:
+        gc.enable()
+    optimizer.flush()

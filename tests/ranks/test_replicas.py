@@ -196,3 +196,24 @@ def test_a_refused_broadcast_of_an_optimizer_leaves_state_and_carry_as_they_were
         hvd.broadcast_optimizer_state(rig.optimizer, 0)
     for step in range(3):
         rig.step(push(step))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("schedule", [None, hs.Local(2), hs.Delayed(), hs.Async()], ids=str)
+def test_replicas_that_have_parted_are_not_saved_until_they_are_mended(device, tmp_path, schedule):
+    model, path = torch.nn.Linear(4, 2).to(device), tmp_path / "run.pt"
+    hs.broadcast_parameters(model.state_dict(), 0)
+    optimizer = hs.optim.Signum(model.parameters(), lr=0.01)
+    optimizer = hs.DistributedOptimizer(optimizer, model.named_parameters(), schedule=schedule)
+    for _ in range(3):
+        model(torch.full((4,), 1.0 + hs.rank(), device=device)).square().sum().backward()
+        optimizer.step()
+    optimizer.flush()
+    model.bias.data += hs.rank()
+    for end in (optimizer.flush, lambda: hs.save_checkpoint(path, model, optimizer)):
+        with pytest.raises(hs.MismatchError, match=r"'bias'.*broadcast_parameters.*op=hs.Average"):
+            end()
+    assert not path.exists()
+    hs.broadcast_parameters(model.state_dict(), 0)
+    hs.save_checkpoint(path, model, optimizer)
+    assert path.exists() == (hs.rank() == 0)

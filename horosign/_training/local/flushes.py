@@ -8,7 +8,6 @@ changed by the next step or flush, and differ again, training goes on from those
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +20,6 @@ from horosign._errors import MismatchError, NonFiniteError
 from horosign._job.process_sets import resolve
 from horosign._job.reports import Report, digest, first_difference, post
 from horosign._job.session import Own, Pending
-from horosign._outer.parts import Code
 from horosign._training import checks
 from horosign._training.chain import Links
 from horosign._training.local.turns import Turns
@@ -53,7 +51,7 @@ class Flushes:
         return post(*everyone, name, content, quiet=quiet, awaits_joined=True)
 
     def _compare(self, subject: str, weights: object, more: object = None) -> Links:
-        """Gives, for each shard, the reports of its `weights`, and what `more` any rank has said."""
+        """Gives, for each shard, the reports of its `weights`, and what `more` ranks have said."""
         said = [self._replica.members.ranks[0], weights, more]
         reports: list[Report[Any]] = yield self.tell(subject, said)
         by_shard: dict[int, list[Report[Any]]] = {}
@@ -86,10 +84,8 @@ class Flushes:
         """`check` is told where a NaN is, if anywhere. If it raises on any rank, all raise."""
         shared, trouble = turns.shared, None
         masters = shared.overruled_masters()
-        measured = deque(turns.blank(number, Code.FINE) for number in turns.parts.filled_turns())
-        if nonfinite := turns.measure(measured):
-            for turn in measured:
-                turn.abstain()
+        # Beforehand, since a restart would undo the parts that already hold the mean.
+        if nonfinite := turns.measure(turns.of_flush()):
             turns.restart()
         try:
             check(nonfinite)
@@ -106,7 +102,7 @@ class Flushes:
         # A tensor that is the same on all ranks, as after a load, is their exact mean already.
         spared = {entry for entry in shared.entries if f"{entry.index}" in alike}
         if len(spared) < len(shared.entries):
-            yield from turns.put_mean_into_model(measured, spared)
+            yield from turns.put_mean_into_model(spared)
         if self._replica.voters.count > 1:
             kept = {entry for entry in masters if f"m{entry.index}" in alike}
             self._ended = _Ended(turns, masters, kept, self._replica.entries)
@@ -122,7 +118,7 @@ class Flushes:
         if compares and _differ((yield from self._compare("replicas", digest(sums)))[0]):
             by_shard, _ = yield from self._compare("replicas", sums)
             text = max(map(first_difference, by_shard.values()), key=bool)
-            raise MismatchError(f"{text}; {checks.REMEDIES['weights']}")
+            raise MismatchError(f"{text}; {checks.REMEDIES['weights']}{checks.OWN_GRADIENTS}")
 
 
 def _differ(by_shard: Mapping[int, Sequence[object]]) -> bool:

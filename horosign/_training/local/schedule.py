@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from horosign import _torch
-from horosign._errors import NotNeeded
+from horosign._collectives.requests import NOT_NEEDED
 from horosign._job.reports import Report
 from horosign._outer.shared import Momenta, Shared
 from horosign._torch import Scaling
@@ -212,10 +212,7 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         turns.send(turn, is_optional=True, quiet=quiet)
         is_needed = True
         for pending in turn.pending:
-            try:
-                yield pending
-            except NotNeeded:
-                is_needed = False
+            is_needed = (yield pending) is not NOT_NEEDED
         if is_needed:
             self._count(turns, turn)
         return is_needed

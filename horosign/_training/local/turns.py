@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 
 import torch
 
@@ -20,7 +20,7 @@ from horosign._training.schedules.choices import Local
 from horosign.optim._bucket import first_nonfinite
 from horosign.optim._parameters import Entry
 
-_FLUSH_WAVES = 4  # A flush has this share of the model in flight, which bounds its buffers.
+_FLUSH_WAVES = 8  # A flush has this share of the model in flight, which bounds its buffers.
 _Place = tuple[int, int]  # A part's turn, and its number in that turn.
 
 
@@ -50,13 +50,22 @@ class Turns:
         """With ballots that say that nothing has moved."""
         return Turn(number, self.parts.of_turn(number, Code.WHOLE if self._is_whole else code))
 
-    def measure(self, turns: Iterable[Turn]) -> str:
-        """Returns the place of a parameter that is not finite, if there is one."""
-        parts = [part for turn in turns for part in turn.parts]
-        for part in parts:
+    def _measure(self, turn: Turn) -> None:
+        for part in turn.parts:
             with self._replica.session.timed("pack", self._label(part)):
                 part.measure()
-        return self._replica.voters.blame(first_nonfinite(parts))
+
+    def measure(self, turns: Iterable[Turn]) -> str:
+        """Returns the place of a parameter that is not finite, if there is one."""
+        name = ""
+        for turn in turns:
+            self._measure(turn)
+            name = name or first_nonfinite(turn.parts)
+        return self._replica.voters.blame(name)
+
+    def of_flush(self) -> Iterator[Turn]:
+        """All of the model, made as it is asked for."""
+        return (self.blank(number, Code.FINE) for number in self.parts.filled_turns())
 
     def _label(self, part: Part) -> str:
         return (
@@ -117,23 +126,28 @@ class Turns:
                 part.step(ballots, float(lr), float(momentum))
         self.sent.popleft()
 
-    def put_mean_into_model(self, measured: deque[Turn], spared: Container[Entry]) -> Links:
-        """Of all ranks' weights, from ballots of the whole model, which it uses up.
+    def put_mean_into_model(self, spared: Container[Entry]) -> Links:
+        """Of all ranks' weights, but for the `spared` tensors.
 
         The shared weights and the turns that were sent stay as they are, so training can go on
         from them if the script puts its own weights back.
         """
         flying: deque[Turn] = deque()
-        most = len(measured) // _FLUSH_WAVES
-        while measured or flying:
-            while measured and len(flying) <= most:
-                flying.append(measured.popleft())
-                self.send(flying[-1])
-            turn = flying.popleft()
-            for part, pending in zip(turn.parts, turn.pending, strict=True):
-                ballots = yield pending
-                with self._replica.session.timed("apply", self._label(part)):
-                    part.settle(ballots, spared)
+        most = len(self.parts.filled_turns()) // _FLUSH_WAVES
+        for turn in self.of_flush():
+            self._measure(turn)
+            self.send(turn)
+            flying.append(turn)
+            if len(flying) > most:
+                yield from self._settle(flying.popleft(), spared)
+        for turn in flying:
+            yield from self._settle(turn, spared)
+
+    def _settle(self, turn: Turn, spared: Container[Entry]) -> Links:
+        for part, pending in zip(turn.parts, turn.pending, strict=True):
+            ballots = yield pending
+            with self._replica.session.timed("apply", self._label(part)):
+                part.settle(ballots, spared)
 
     @torch.no_grad()
     def restart(self) -> None:

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from horosign import _log
 from horosign._errors import HorosignError
 from horosign._job.process_sets import resolve
+from horosign._job.reports import share
 from horosign._torch import Scaling
+from horosign._training import checks
 from horosign._training.reducers.base import Reducer, Transfer
 from horosign.optim._parameters import gradients_of
 
@@ -101,6 +103,16 @@ class Schedule(abc.ABC, Generic[_Reducer]):
 
     def flush(self, *, compares: bool = True) -> None:
         """Apply all that is outstanding; then, if `compares`, check the replicas."""
+        replica = self.replica
+        if not (compares and replica.is_member) or len(replica.voters.given.ranks or ()) == 1:
+            return
+        self.attach(has_work=False)
+        replica.refresh()
+        replica.checks.describe("weights", checks.describe_weights(replica.weights()))
+        label = f"the comparison of the replicas of optimizer {replica.number}"
+        reports = share(replica.session, replica.members, label, replica.checks.digests["weights"])
+        digests = [{"weights": report.content} for report in reports]
+        replica.checks.review(replica.session, replica.members, digests)
 
     def shared_weights(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

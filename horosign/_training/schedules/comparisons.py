@@ -77,5 +77,6 @@ class Comparisons:
             for topic in reports[0].content:
                 known = [Report(r.content[topic], r.ranks) for r in reports if topic in r.content]
                 if text := first_difference(known):
-                    when = ", straight after optimizer.flush()" if topic == "weights" else ""
+                    when = f", straight after optimizer.flush(){checks.OWN_GRADIENTS}"
+                    when *= topic == "weights"
                     raise MismatchError(f"{text}; {checks.REMEDIES[topic]}{when}")
