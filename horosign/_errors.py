@@ -17,6 +17,10 @@ class RankLostError(HorosignError):
     """A rank died or stopped answering. Every later call raises it too."""
 
 
+class NotPlainError(HorosignError, ValueError):
+    """A value is more than plain data and tensors, where only those are taken."""
+
+
 class HostsUpdatedInterrupt(RuntimeError):
     """Asks `elastic.run` to start over without restoring, and without a sync if `skip_sync`."""
 

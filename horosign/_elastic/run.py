@@ -9,7 +9,13 @@ from typing import Concatenate, ParamSpec, TypeVar
 from horosign import _log
 from horosign._elastic.regroup import regroup
 from horosign._elastic.state import State
-from horosign._errors import HorosignError, HostsUpdatedInterrupt, MismatchError, NonFiniteError
+from horosign._errors import (
+    HorosignError,
+    HostsUpdatedInterrupt,
+    MismatchError,
+    NonFiniteError,
+    NotPlainError,
+)
 from horosign._job import session as _session
 from horosign._job.reports import share
 from horosign._job.session import Kind, Own
@@ -65,7 +71,7 @@ def run(
                 result = func(state, *args, **kwargs)
                 _finish_together()
                 return result
-            except (MismatchError, NonFiniteError):
+            except (MismatchError, NonFiniteError, NotPlainError):
                 raise
             except HorosignError as error:
                 failures = 1 if state._commits != commits else failures + 1

@@ -55,7 +55,7 @@ def source_for(host: str) -> str | None:
 def of_interface(name: str, prefers_ipv6: bool) -> str:
     """The address that HOROSIGN_INTERFACE stands for: an interface's name, or an address."""
     if (address := parsed(name)) is not None:
-        if address.is_unspecified or not _is_ours(str(address)):
+        if address.is_unspecified or not is_ours(str(address)):
             raise HorosignError(
                 f"HOROSIGN_INTERFACE is {name!r}, which is no address of {socket.gethostname()}; "
                 "an address that is mapped to this host belongs in HOROSIGN_ADDRESS"
@@ -83,7 +83,7 @@ def resolved(name: str, prefers_ipv6: bool) -> str:
     return min(found, key=lambda address: (":" in address) != prefers_ipv6)
 
 
-def _is_ours(address: str) -> bool:
+def is_ours(address: str) -> bool:
     try:
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
             probe.bind((address, 0))

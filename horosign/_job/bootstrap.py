@@ -41,6 +41,7 @@ class Group(Protocol):
     rank: int
     size: int
     explains_deaths: bool  # Whether the engine's own error says who has died, and how.
+    trusts_peers: bool  # Whether a user's objects may arrive as pickles, which can run code.
 
     def hosts(self) -> list[str]:
         """Each rank's host, by a name that no other host has. All ranks call it."""

@@ -41,6 +41,7 @@ class Links(NamedTuple):
     mesh: _core.Mesh
     own: Presence
     peers: list[Endpoint]  # As this rank reaches them.
+    trusts_peers: bool  # Whether they have shown the secret, or are all on this host.
 
 
 def connect(store: Store, ranks: Sequence[int], settings: Settings) -> Links:
@@ -80,7 +81,9 @@ def connect(store: Store, ranks: Sequence[int], settings: Settings) -> Links:
             "horosign: this job runs between public addresses with no secret, so anyone on the way "
             f"can read it, and run code on its hosts; set {SECRET} to one long random text on all"
         )
-    return Links(mesh, own, peers)
+    # A stranger can claim this host's name in the store, but cannot listen at its address.
+    is_one_host = set(everyone) == {own} and all(addresses.is_ours(peer.host) for peer in peers)
+    return Links(mesh, own, peers, SECRET in os.environ or is_one_host)
 
 
 def host_names(everyone: Sequence[Presence]) -> list[str]:

@@ -159,6 +159,7 @@ class MpiBootstrap:
 
 class MpiGroup:
     explains_deaths = False
+    trusts_peers = True  # The launcher has started them all, and no other can ask to join.
 
     def __init__(self, comm: Intracomm) -> None:
         self._comm = comm  # Our own, so its messages never meet the script's.

@@ -84,6 +84,7 @@ class ZmqGroup:
         """`members` and `own` are ranks of the mesh. No earlier group on it had this `name`."""
         self._links, self._mesh, self._seconds = links, links.mesh, seconds
         self._members, self._own = list(members), own
+        self.trusts_peers = links.trusts_peers
         self._number = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
         self.rank, self.size = self._members.index(own), len(members)
 

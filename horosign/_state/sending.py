@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import io
-import pickle
 from collections.abc import Iterable
 from typing import Any
 
-import cloudpickle
 import torch
 
 from horosign import _torch
-from horosign._collectives import objects, requests
+from horosign._collectives import packing, requests
+from horosign._collectives.objects import broadcast_plain
+from horosign._errors import NotPlainError
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
 from horosign._job.session import CPU, Own
 from horosign._state.tensors import bits, is_dense
@@ -44,55 +43,42 @@ def send_tensors(
     _torch.mark_changed(tensors)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Leaves dense tensors out, to travel as they are."""
+class Parcel:
+    """Objects by key. Adding and opening, which may fail, are apart from sending, which waits.
 
-    def __init__(self, file: io.BytesIO, tensors: list[torch.Tensor]) -> None:
-        super().__init__(file)
-        self._tensors = tensors
+    They go as plain data. Only an entry that holds an object of the user's follows the rule of
+    `broadcast_object`.
+    """
 
-    def persistent_id(self, obj: object) -> int | None:
-        if type(obj) is not torch.Tensor or not is_dense(obj):
+    def __init__(self) -> None:
+        self._packed: dict[str, bytes] = {}
+        self._tensors: list[torch.Tensor] = []
+
+    def _set_aside(self, tensor: torch.Tensor) -> int | None:
+        """Leaves dense tensors out, to travel as they are."""
+        if type(tensor) is not torch.Tensor or not is_dense(tensor):
             return None
-        own = obj.detach().cpu().resolve_conj().resolve_neg()
+        own = tensor.detach().cpu().resolve_conj().resolve_neg()
         # Fused optimizers take it for granted that state is laid out like its parameter.
-        like = torch.empty_like(obj, device="meta")
+        like = torch.empty_like(tensor, device="meta")
         self._tensors.append(own if own.stride() == like.stride() else own.clone())
         return len(self._tensors) - 1
 
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, tensors: list[torch.Tensor]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._tensors = tensors
-
-    def persistent_load(self, pid: int) -> torch.Tensor:
-        return self._tensors[pid]
-
-
-class Parcel:
-    """Objects by key. Adding and opening, which may fail, are apart from sending, which waits."""
-
-    def __init__(self) -> None:
-        self._pickles: dict[str, bytes] = {}
-        self._tensors: list[torch.Tensor] = []
-
     def add(self, key: str, value: object) -> None:
-        file = io.BytesIO()
-        _Pickler(file, self._tensors).dump(value)
-        self._pickles[key] = file.getvalue()
+        before = len(self._tensors)
+        try:
+            self._packed[key] = packing.pack_plain(value, self._set_aside)
+        except NotPlainError:
+            del self._tensors[before:]
+            if not packing.trusts_peers():
+                raise
+            self._packed[key] = packing.pack(value, self._set_aside)
 
     def send(self, root_rank: int, label: str, among: ProcessSet = global_process_set) -> None:
         """Every rank calls it, and then has what the root has added."""
         layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in self._tensors]
-        data = objects.broadcast_pickle(
-            lambda: pickle.dumps((self._pickles, layouts)),
-            root_rank,
-            Own(label),
-            among,
-        )
+        self._packed, layouts = broadcast_plain((self._packed, layouts), label, root_rank, among)
         if resolve(among)[0].rank != root_rank:
-            self._pickles, layouts = pickle.loads(data)
             self._tensors = [
                 torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
                 for shape, strides, dtype in layouts
@@ -101,4 +87,4 @@ class Parcel:
 
     def open(self, key: str) -> Any:
         """With its dense tensors on the CPU."""
-        return _Unpickler(self._pickles[key], self._tensors).load()
+        return packing.unpack(self._packed[key], self._tensors)
