@@ -190,3 +190,54 @@ def test_rounds_on_the_gram_matrix_alone_give_the_same_direction(rank, is_tall, 
         moves[-1].grad = gradient.t().contiguous() if is_tall else gradient
         hs.optim.Muon(moves[-1:], 0.01).step()
     assert (moves[0] - moves[1]).norm() < 1e-3 * moves[0].norm()
+
+
+def moves(kind, weights, gradients, **group):
+    starts = [weight.detach().clone() for weight in weights]
+    optimizer = kind([{"params": weights, **group}], 0.01, weight_decay=0)
+    for _ in range(2):
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.grad = gradient.view(weight.shape)
+        optimizer.step()
+    return torch.cat([(w.detach() - s).flatten() for w, s in zip(weights, starts, strict=True)])
+
+
+def zeros(*shape):
+    return nn.Parameter(torch.zeros(shape, dtype=torch.float64, device=DEVICE))
+
+
+@either
+@pytest.mark.parametrize(
+    ("shape", "group"),
+    [
+        ((4, 12, 8), {}),
+        ((16, 6, 8), {"muon": True}),
+        ((8, 6, 3), {"stacked": True}),
+        ((2, 3, 6, 4), {"stacked": True}),
+    ],
+)
+def test_stacked_experts_move_as_they_would_apart(kind, shape, group):
+    gradient = normal(shape, 0, dtype=torch.float64)
+    experts = gradient.flatten(0, -3)
+    experts[0] *= 100
+    apart = moves(kind, [zeros(*shape[-2:]) for _ in experts], experts)
+    torch.testing.assert_close(moves(kind, [zeros(*shape)], [gradient], **group), apart)
+
+
+@either
+def test_a_kernel_of_three_dimensions_is_one_matrix(kind):
+    place = {"dtype": torch.float64, "device": DEVICE}
+    layers = [nn.Conv1d(12, 4, 8, **place), nn.ConvTranspose1d(4, 12, 8, **place)]
+    cases = [(layer.weight, {}) for layer in layers] + [(zeros(4, 12, 8), {"stacked": False})]
+    for weight, group in [*cases, (zeros(8, 4, 3), {}), (zeros(4, 1, 24), {})]:
+        gradient = normal(weight.shape, 0, dtype=torch.float64)
+        flat = moves(kind, [zeros(len(weight), weight[0].numel())], [gradient])
+        torch.testing.assert_close(moves(kind, [weight], [gradient], **group), flat)
+
+
+def test_saved_state_that_names_no_stacks_leaves_them_stacks():
+    optimizer = hs.optim.Muon([zeros(3), zeros(4, 12, 8)], 0.01)
+    saved = optimizer.state_dict()
+    del saved["param_groups"][0]["stacked"]
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["stacked"] == [1]

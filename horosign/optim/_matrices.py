@@ -68,29 +68,38 @@ def directions(
             torch.lerp(momentum, gradient.to(momentum.dtype), 1 - kept, out=own)
         if entry.is_shard:
             matrix.copy_(_shards.whole(_torch.sharded_like(entry.parameter, own)).reshape(shape))
+    found = _orthogonalised(stack.flatten(0, 1)).view(stack.shape)
     return [
         _shards.own_shard(entry.parameter, matrix.view(entry.parameter.shape)).mul_(
-            float(groups[entry.group]["gain"]) * math.sqrt(max(shape))
+            float(groups[entry.group]["gain"]) * math.sqrt(max(shape.rows, shape.columns))
         )
-        for entry, matrix in zip(entries, _orthogonalised(stack), strict=True)
+        for entry, matrix in zip(entries, found, strict=True)
     ]
 
 
-def groups_of(module: nn.Module) -> list[dict[str, Any]]:
-    """The weights of its hidden layers, and then the rest."""
+def split(groups: Groups, module: nn.Module) -> list[dict[str, Any]]:
+    """Each group as two: the weights of the module's hidden layers, and then the rest."""
+    hidden = _hidden_weights(module)
+    return [
+        {**group, "params": params, "muon": muon}
+        for group in groups
+        for muon in (True, False)
+        if (params := [own for own in group["params"] if (own in hidden) == muon])
+    ]
+
+
+def _hidden_weights(module: nn.Module) -> set[nn.Parameter]:
     layers = [m for m in module.modules() if isinstance(m, _LAYERS) or _is_conv1d(m)]
     output = getattr(module, "get_output_embeddings", lambda: None)()
     for last in layers[-1:] if output is None else output.modules():
         layers = [layer for layer in layers if layer is not last]
     holders = Counter(p for part in module.modules() for p in part.parameters(recurse=False))
-    hidden = {
+    return {
         parameter
         for layer in layers
         for name, parameter in layer.named_parameters(recurse=False)
         if name.endswith("weight") and holders[parameter] == 1
     }
-    groups = {muon: [p for p in holders if (p in hidden) == muon] for muon in (True, False)}
-    return [{"params": params, "muon": muon} for muon, params in groups.items() if params]
 
 
 def _is_conv1d(module: nn.Module) -> bool:

@@ -12,8 +12,9 @@ from horosign import _log, _torch
 from horosign._kernels import Rule
 from horosign.optim._base import OptimizerBase, Params, SignOptimizerBase, require, require_adams
 from horosign.optim._bucket import State, UpdateRule, step_factors
-from horosign.optim._matrices import directions, groups_of
+from horosign.optim._matrices import directions, split
 from horosign.optim._parameters import Entry, Gradients, Groups, Parameters, select
+from horosign.optim._stacks import places_of_stacks
 
 _Loss = TypeVar("_Loss")
 _MOST_STACKED_ELEMENTS = 1 << 24  # A stack and its products take about four times as many floats.
@@ -24,8 +25,35 @@ class _MuonBase(OptimizerBase):
 
     def _set_up(self, module_or_params: torch.nn.Module | Params, **defaults: Any) -> None:
         params = module_or_params
-        params = groups_of(params) if isinstance(params, torch.nn.Module) else params
+        if isinstance(params, torch.nn.Module):
+            params = split([{"params": list(params.parameters())}], params)
         super().__init__(params, {**defaults, "muon": None})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        if group.get("stacked") is None and (places := places_of_stacks(group["params"])):
+            group["stacked"] = places
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's. A saved group that says nothing of its stacks keeps those that it has."""
+        before = self.param_groups
+        super().load_state_dict(state_dict)
+        for old, new in zip(before, self.param_groups, strict=True):
+            if "stacked" in old:
+                new.setdefault("stacked", old["stacked"])
+
+    def _split_as(self, module: torch.nn.Module) -> None:
+        """Before the first step: split the groups that leave it open, as for `module` itself."""
+        groups, self.param_groups = self.param_groups, []
+        for group in groups:
+            if group["muon"] is not None:
+                self.param_groups.append(group)
+                continue
+            if not isinstance(group.get("stacked", False), bool):
+                del group["stacked"]  # The places change.
+            for part in split([group], module):
+                self.add_param_group(part)
 
     def _check(self, options: dict[str, Any]) -> None:
         require("momentum", options["momentum"], below=1)
@@ -33,6 +61,8 @@ class _MuonBase(OptimizerBase):
         require_adams(options)
         if options["muon"] not in (True, False, None):
             raise ValueError(f'a group\'s "muon" is {options["muon"]!r}; pass True or False')
+        if not isinstance(stacked := options.get("stacked"), bool | list | None):
+            raise ValueError(f'a group\'s "stacked" is {stacked!r}; pass True or False')
 
     def _tell_split(self) -> None:
         """In the first step, by when lazy parameters have their shapes."""
@@ -63,9 +93,11 @@ class Muon(_MuonBase):
 
     From a module, the weights of linear layers and convolutions get Muon's direction, unless they
     are tied or the output layer's. Of bare parameters, all with two dimensions or more do. A
-    group's `"muon": True` or `False` decides for all of its own. `gain` is about the size of an
-    element's step, in units of `lr`, so that one rate of AdamW's size serves both parts.
-    `momentum` is Muon's, and `betas` and `eps` are Adam's. Wrapped, it averages gradients.
+    group's `"muon": True` or `False` decides for all of its own. Stacked experts are
+    orthogonalised one by one, and a convolution's kernel as one matrix; a group's `"stacked": True`
+    or `False` overrides which is which. `gain` is about the size of an element's step, in units of
+    `lr`, so that one rate of AdamW's size serves both parts. `momentum` is Muon's, and `betas` and
+    `eps` are Adam's. Wrapped, it averages gradients.
     """
 
     state_names = ("exp_avg", "exp_avg_sq")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -23,6 +24,12 @@ _gradient = operator.attrgetter("grad")
 _declared = operator.attrgetter("grad_dtype" if hasattr(torch.Tensor, "grad_dtype") else "dtype")
 
 
+class Matrices(NamedTuple):
+    number: int  # More than one in a stack of experts.
+    rows: int
+    columns: int
+
+
 def _form(
     parameter: torch.Tensor,
 ) -> tuple[torch.dtype, torch.Size, tuple[int, ...], torch.device, torch.dtype | None]:
@@ -32,13 +39,17 @@ def _form(
     return dtype, weight.shape, stride, weight.device, declared
 
 
-def _matrix(parameter: torch.Tensor, group: dict[str, Any]) -> tuple[int, int] | None:
-    """The rows and columns as which it takes Muon's direction, if it does."""
+def _matrix(parameter: torch.Tensor, group: dict[str, Any], place: int) -> Matrices | None:
+    """As what it takes Muon's direction, if it does. `place` is its place in its group."""
     has_rows, choice = parameter.dim() > 1, group.get("muon", False)
     if not (parameter.numel() and (has_rows if choice is None else choice)):
         return None
+    stacked = group.get("stacked") or ()
+    if parameter.dim() > 2 and (stacked is True or place in stacked):
+        *stack, rows, columns = parameter.shape
+        return Matrices(math.prod(stack), rows, columns)
     rows = len(parameter) if has_rows else 1
-    return rows, parameter.numel() // rows
+    return Matrices(1, rows, parameter.numel() // rows)
 
 
 class Entry:
@@ -47,7 +58,7 @@ class Entry:
     Kernels walk it in memory order: the dimensions as listed in `order`.
     """
 
-    matrix: tuple[int, int] | None = None
+    matrix: Matrices | None = None
 
     def __init__(self, parameter: torch.Tensor, index: int, group: int, name: str) -> None:
         self.is_shard = _torch.is_dtensor(parameter)
@@ -185,7 +196,7 @@ class Table:
 
 
 def _ids(groups: Groups) -> list[list[object]]:
-    return [[group.get("muon"), *map(id, group["params"])] for group in groups]
+    return [[own.get("muon"), own.get("stacked"), *map(id, own["params"])] for own in groups]
 
 
 class Parameters:
@@ -199,8 +210,13 @@ class Parameters:
         self._names = names or {}
         self._groups: list[list[object]] = []
 
+    @property
+    def has_materialised(self) -> bool:
+        """Whether a forward has given a lazy one its shape, since the last `refresh`."""
+        return not all(map(is_lazy, self._lazy))
+
     def has_members_of(self, groups: Groups) -> bool:
-        return _ids(groups) == self._groups and all(map(is_lazy, self._lazy))
+        return _ids(groups) == self._groups and not self.has_materialised
 
     def refresh(self, groups: Groups) -> bool:
         """Catch up with added, moved or converted parameters, and say whether there were any."""
@@ -210,14 +226,14 @@ class Parameters:
         lazy: list[torch.Tensor] = []
         for number, group in enumerate(groups):
             torchs_names = dict(zip(group["params"], group.get("param_names", ()), strict=False))
-            for parameter in group["params"]:
+            for place, parameter in enumerate(group["params"]):
                 if is_lazy(parameter):
                     lazy.append(parameter)
                 elif parameter not in entries:
                     index = len(entries)
                     name = self._names.get(parameter) or torchs_names.get(parameter)
                     entry = Entry(parameter, index, number, name or f"parameter.{index}")
-                    entry.matrix = _matrix(parameter, group) if self._takes_signs else None
+                    entry.matrix = _matrix(parameter, group, place) if self._takes_signs else None
                     entries[parameter] = entry
         for entry in (entry for entry in entries.values() if entry.parameter.requires_grad):
             entry.require(self._takes_signs)
