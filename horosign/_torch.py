@@ -18,7 +18,6 @@ import torch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
-implementation: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 # Whether a TCPStore on libuv, its default backend, can serve on a socket that it is given.
 LIBUV_TAKES_SOCKETS = torch.__version__ >= "2.8"
@@ -325,3 +324,8 @@ class Scaling:
         self.has_overflowed, device = overflowed, self._scaler._scale.device
         found = self._scaler._found_inf_per_device(self._optimizer)
         found[device] = torch.full((), float(overflowed), device=device)
+
+
+def frame_never_compiled(function: _Function) -> _Function:
+    """As `never_compiled`, but what `function` calls is compiled if its caller is."""
+    return cast(_Function, torch._disable_dynamo(function, False))  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -10,18 +11,61 @@ import torch
 
 from horosign import _log, _torch
 from horosign._job import session
+from horosign._training import backward
 from horosign._training.barrier import Barrier
 from horosign._training.schedules.base import Schedule
 from horosign.optim._parameters import Entry
 
+_alive: weakref.WeakSet[GradientHooks] = weakref.WeakSet()
 # Those that the running backward has reached.
 _reached: weakref.WeakSet[GradientHooks] = weakref.WeakSet()
+
+
+class _Passes:
+    has_reached = False  # Whether the last backward has reached any optimizer.
+    # Whom an empty pass is for: those that the last pass has reached, or that were wrapped since.
+    expected: Sequence[weakref.ref[GradientHooks]] = ()
+    are_new = False
+
+
+def _before_backward() -> None:
+    _Passes.has_reached = False
+    for hooks in list(_alive):
+        hooks.mend()
+
+
+def _after_backward(loss: object) -> None:
+    if not _Passes.has_reached and (expected := _expected()) and backward.is_stand_in(loss):
+        _pass_empty(expected)
+
+
+def _expected() -> list[GradientHooks]:
+    """Only one that averages has a result to deliver when a pass ends."""
+    found = [hooks for reference in _Passes.expected if (hooks := reference()) is not None]
+    return [own for own in found if own.averages and own.is_in_job and not own.is_compiled]
+
+
+def _pass_empty(expected: Sequence[GradientHooks]) -> None:
+    _Passes.has_reached = True
+    if any(hooks.holds_back and hooks not in expected for hooks in _alive):
+        return  # The pass is that optimizer's, and ends with no round.
+    for hooks in expected:
+        hooks.begin_pass()
+    _end_pass()
+
+
+def after_training_loss(*, had_backward: bool = True) -> None:
+    """For a framework, which knows that other ranks have made a pass even if this one has not."""
+    if not (had_backward and _Passes.has_reached):
+        _pass_empty(_expected())
 
 
 def _end_pass() -> None:
     # Every rank visits the process sets in one order, so that sets which overlap cannot deadlock.
     reached = sorted(_reached, key=GradientHooks.order)
     _reached.clear()
+    if reached:
+        _Passes.expected, _Passes.are_new = list(map(weakref.ref, reached)), False
     due: dict[Barrier, list[int]] = {}
     for hooks in reached:
         hooks.passes += 1
@@ -54,30 +98,59 @@ class GradientHooks:
         self._awaited: dict[int, tuple[int, set[int]]] = {}
         self._handles: list[Any] = []
         self._parameters: list[torch.Tensor] = []
-        self._held: list[int] = []
+        # A swap of tensors exchanges these too. Addresses would not do, as they are used again.
+        self._attributes: list[dict[str, Any]] = []
         self._compiled = _Compiled()
         self._owns = schedule.replica.ledger.owns
         weakref.finalize(self, _remove, self._handles)
+        _alive.add(self)
+        _Passes.expected = [*(_Passes.expected if _Passes.are_new else ()), weakref.ref(self)]
+        _Passes.are_new = True
+        backward.watch(_before_backward, _after_backward)
+
+    @property
+    def averages(self) -> bool:
+        return self.schedule.replica.barrier.averagers.get(self.order()[1]) is self.schedule
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._compiled.was_seen
+
+    @property
+    def is_in_job(self) -> bool:
+        replica = self.schedule.replica
+        is_member = session.active is not None and replica.process_set._members is not None
+        return is_member and not replica.is_alone
 
     def order(self) -> tuple[int | None, int]:
         replica = self.schedule.replica
         return replica.process_set.process_set_id, replica.number
 
-    def _implementations(self) -> list[int]:
-        """A swap of tensors changes these, and takes the hooks along."""
-        return list(map(_torch.implementation, self._parameters))
+    def _has_hooks(self) -> bool:
+        """A swap of tensors takes them along."""
+        return all(map(operator.is_, map(vars, self._parameters), self._attributes))
+
+    def mend(self) -> None:
+        """Before a backward: hook the parameters that were swapped or have got their shape."""
+        if self.schedule.replica.parameters.has_materialised:
+            self.follow()
+        elif not self._has_hooks():
+            self._hook()
 
     def follow(self) -> None:
         """Catch up with parameters that were added, removed or swapped, and take charge of them."""
-        replica, hooks = self.schedule.replica, weakref.ref(self)
+        replica = self.schedule.replica
         replica.ledger.claim()
-        is_same = replica.entries is self._followed and self._held == self._implementations()
+        is_same = replica.entries is self._followed and self._has_hooks()
         if is_same and replica.parameters.has_members_of(replica.groups):
             return
         replica.refresh()
         self._followed, self._parameters = replica.entries, [e.parameter for e in replica.entries]
-        self._held, compiled = self._implementations(), self._compiled
+        self._hook()
 
+    def _hook(self) -> None:
+        self._attributes = list(map(vars, self._parameters))
+        hooks, compiled = weakref.ref(self), self._compiled
         is_compiling = torch.compiler.is_compiling
 
         def hook(parameter: torch.Tensor) -> None:
@@ -104,6 +177,7 @@ class GradientHooks:
             )
 
     def _on_gradient(self, key: int) -> None:
+        _Passes.has_reached = True
         if not self._owns(key):
             return
         if (backward_id := _torch.backward_id()) != self._backward_id:
@@ -116,13 +190,14 @@ class GradientHooks:
                 self.schedule.bucket_ready(place)
 
     def _enter_backward(self) -> None:
-        replica = self.schedule.replica
-        if session.active is None or replica.process_set._members is None or replica.is_alone:
+        if not self.is_in_job:
             self.is_due = False
             return
         _torch.after_backward(_end_pass)
-        if self in _reached:
-            return
+        if self not in _reached:
+            self.begin_pass()
+
+    def begin_pass(self) -> None:
         self.schedule.attach()
         _reached.add(self)
         self.is_due = self.passes + 1 >= self.passes_per_step and not self.holds_back

@@ -1,13 +1,16 @@
 """Synchronous averaging: rounds that end with backward, as in DDP, and maybe one in `step()`."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
 from horosign import _log, _torch
+from horosign._collectives import requests
 from horosign._collectives.checksums import checksums, quick_checksum
 from horosign._collectives.options import OP_NAMES, Average, Sum
 from horosign._job.reports import Report, share
+from horosign._job.session import Own
 from horosign._torch import Scaling
 from horosign._training.checks import is_audited
 from horosign._training.reducers.average import Averaging, Copies
@@ -34,6 +37,8 @@ class InBackward(Schedule[Averaging]):
         self._spoilt = 0  # Those of them to whose result a later pass may have added.
         self._only: int | None = None  # In step(): those to reduce besides the unreduced.
         self._always_compares = False
+        # Those whose results have come while it waited in step(), and so were never clipped.
+        self._unseen = 0
 
     def _send(self, bucket: Copies, quiet: bool = False) -> None:
         if bucket.pending is None:
@@ -115,6 +120,7 @@ class InBackward(Schedule[Averaging]):
         if reducer.plan.prune(bucketed):
             reducer.make_buckets()
         self._has_had_round |= used
+        self._unseen |= used
         self.replica.ledger.record(select(self.replica.entries, used))
 
     def _discard_early(self) -> None:
@@ -163,16 +169,38 @@ class InBackward(Schedule[Averaging]):
             e.index: g for e in select(replica.entries, reduced) if (g := e.gradient) is not None
         }
         sums = list(zip(held, checksums(held.values()), strict=True))
-        content = sums, f"{reduced & ~(replaced | changed):x}"
-        said = [r.content for r in share(replica.session, replica.members, label, content)]
-        first, *others = (dict(own) for own, _ in said)
+        content = sums, f"{reduced & ~(replaced | changed):x}", f"{self._unseen:x}"
+        reports = share(replica.session, replica.members, label, content)
+        said = [report.content for report in reports]
+        first, *others = (dict(own) for own, *_ in said)
         mask = union(1 << index for own in others for index, _ in own.items() ^ first.items())
+        if absent(reports, replica.members.ranks) is None:
+            mask &= ~self._adopt_edits(mask, reports)
         # A new tensor counts as a new gradient. An edit in place may have kept the result in it.
         self._spoilt |= changed & mask
         # An edit through .data leaves no trace on any rank, and a loop that made one makes more.
-        traced = union(~int(untouched, 16) for _, untouched in said)
+        traced = union(~int(untouched, 16) for _, untouched, _ in said)
         self._always_compares |= bool(mask & ~traced)
         return mask
+
+    @torch.no_grad()
+    def _adopt_edits(self, differing: int, reports: list[Report[Any]]) -> int:
+        """A rank that made no pass takes the result as the others have all left it. Says which."""
+        replica = self.replica
+        said = [(dict(r.content[0]), int(r.content[2], 16), r.ranks[0]) for r in reports]
+        sparse = union(1 << index for index, _ in replica.parameters.sparse_gradients())
+        by_root: dict[tuple[int, torch.device], list[Entry]] = {}
+        for entry in select(replica.entries, differing & ~sparse):
+            index = entry.index
+            seen = {sums.get(index): rank for sums, unseen, rank in said if not unseen >> index & 1}
+            if len(seen) == 1 and None not in seen:
+                by_root.setdefault((*seen.values(), entry.device), []).append(entry)
+        name = Own(f"the edited gradients of optimizer {replica.number}")
+        for (root, _), entries in by_root.items():
+            gradients = [own for own in gradients_of(entries) if own is not None]
+            requests.broadcast(gradients, root, name, replica.process_set, in_place=True).wait()
+            replica.ledger.record(entries)
+        return union(1 << entry.index for entries in by_root.values() for entry in entries)
 
     def _wait(self, report: Callable[[], StepReport]) -> list[Report[StepReport]]:
         reports = self.replica.barrier.wait(self.replica.number, report)
@@ -182,7 +210,7 @@ class InBackward(Schedule[Averaging]):
     def _finish(self, overflow: bool) -> bool:
         """Serve rounds until all have come, run the last, and say if any rank had overflowed."""
         replica = self.replica
-        own = StepReport(digests=replica.step_digests(), overflow=overflow)
+        own, self._unseen = StepReport(digests=replica.step_digests(), overflow=overflow), 0
         reports = self._wait(lambda: self._own_report(own))
         replica.review(report.content.digests for report in reports)
         differing = self._differing() if len({r.content.results for r in reports}) > 1 else 0
