@@ -62,8 +62,8 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     session, members = resolve(global_process_set)
     label, failure = "broadcast_parameters", "broadcast_parameters is refused"
     description = _describe_root(root_rank, members)
-    meeting.flush_all()  # First, since ranks that still take local steps need this one.
     entries = Entries(params)
+    meeting.flush_all()  # First, since ranks that still take local steps need this one.
     with together(label, failure):
         description |= entries.describe()
     if text := difference(session, members, label, description):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+import horosign as hs
 import horosign.torch as hvd
 from samples import assert_job_is_usable
 from training import Rig, push, weights
