@@ -8,6 +8,7 @@
 """
 
 from horosign import _built, _released, optim, signs  # noqa: F401
+from horosign._backend.mesh import host_mesh
 from horosign._collectives.batch_norm import SyncBatchNorm
 from horosign._collectives.compression import Compression
 from horosign._collectives.handles import barrier, join, poll, synchronize
@@ -80,7 +81,6 @@ from horosign._job.queries import (
 )
 from horosign._job.stats import CommStats, comm_stats
 from horosign._job.timeline import start_timeline, stop_timeline
-from horosign._job.torch_group import host_mesh
 from horosign._kernels import cuda_built
 from horosign._state.broadcasts import broadcast_optimizer_state, broadcast_parameters
 from horosign._state.checkpoints.api import load_checkpoint, save_checkpoint

@@ -12,6 +12,8 @@ waits on a pipe from this one. So clusters cannot collide, and no name is ever l
 import contextlib
 import functools
 import os
+import re
+import secrets
 import shlex
 import shutil
 import signal
@@ -26,6 +28,8 @@ from pathlib import Path
 
 INTERFACE = "eth0"
 SSHD = "/usr/sbin/sshd"
+NFT = "/usr/sbin/nft"
+STORE_PORT, RANK_PORTS = 29500, "29600-29607"  # Those of docs/two-machines.md.
 
 Word = str | int | Path
 
@@ -206,6 +210,34 @@ class Cluster(Sequence[Host]):
         for at, device in self._link_ends():
             at.shell(f"echo 1 | tee /sys/class/net/{device}/queues/rx-*/rps_cpus")
 
+    def follow_the_manual(self) -> dict[str, str]:
+        """Make these stock machines with the manual's ports open, and return its variables.
+
+        Each host's name then resolves to loopback, as on Debian and Ubuntu, and to nothing on the
+        others. Any other connection between them is dropped, and counted in `blocked`.
+        """
+        for host in self:
+            names = self._directory / f"hosts of {host.name}"
+            names.write_text(f"127.0.0.1 localhost\n127.0.1.1 {host.name}\n")
+            ports = f"{STORE_PORT}, {RANK_PORTS}" if host is self[0] else RANK_PORTS
+            host.shell(f"""
+                mount --bind {shlex.quote(str(names))} /etc/hosts
+                {NFT} 'table inet firewall {{ chain input {{ type filter hook input priority 0;
+                    iifname lo accept; tcp dport {{ {ports} }} accept;
+                    tcp flags & (syn|ack) == syn counter drop; }}; }}'
+            """)
+        return {
+            "MASTER_ADDR": self[0].address,
+            "MASTER_PORT": str(STORE_PORT),
+            "HOROSIGN_PORTS": RANK_PORTS,
+            "HOROSIGN_SECRET": secrets.token_hex(),
+        }
+
+    def blocked(self) -> int:
+        """How many tries to connect the firewalls of `follow_the_manual` have dropped."""
+        rules = "".join(host.shell(f"{NFT} list ruleset") for host in self)
+        return sum(map(int, re.findall(r"counter packets (\d+)", rules)))
+
     def start_sshd(self, port: int = 2222) -> None:
         """Run a real sshd on each host, with throwaway keys. `horosignrun` then goes through it."""
         keys = self._directory / "ssh keys"
@@ -269,6 +301,11 @@ class Cluster(Sequence[Host]):
 def sshd_unavailable() -> str | None:
     """Why `Cluster.start_sshd` cannot work here; None if it can."""
     return unavailable() or (None if shutil.which(SSHD) else "needs sshd (openssh-server)")
+
+
+def firewall_unavailable() -> str | None:
+    """Why `Cluster.follow_the_manual` cannot work here; None if it can."""
+    return unavailable() or (None if shutil.which(NFT) else "needs nft (nftables)")
 
 
 @contextlib.contextmanager

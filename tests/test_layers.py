@@ -14,7 +14,7 @@ PYTHON = [
     "_outer",
     "_job",
     "_collectives",
-    "_training",
+    "_backend _training",
     "_state",
     "_elastic _frameworks",
 ]

@@ -1,12 +1,28 @@
 """Making a framework, which knows only torch.distributed, see the job that horosign sees."""
 
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
 import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from horosign import _log, _torch
+from horosign._backend import starting
 from horosign._errors import HorosignError
-from horosign._job import lifecycle, queries, torch_group
+from horosign._job import lifecycle, queries, session, torch_group
+from horosign._job.settings import SECRET
+from horosign._training.wrapper import setting
 from horosignrun._launched import announced
+
+has_joined = False  # Whether the script has made one of horosign's classes.
+_replaced: Callable[[], None] | None = None  # The framework's own start of torch.distributed.
 
 
 def _note_cpu() -> None:
@@ -14,28 +30,82 @@ def _note_cpu() -> None:
         os.environ["ACCELERATE_USE_CPU"] = "true"
 
 
-def join() -> None:
-    """`init()`, and torch's variables where the launcher has set none, as mpirun and srun."""
-    lifecycle.init()
+def _watch_accelerate() -> None:
+    if "accelerate" in sys.modules:
+        importlib.import_module("horosign._frameworks.accelerate_state").install()
+
+
+def _export() -> None:
     if queries.size() > 1:
         torch_group.export_variables()
         _note_cpu()
 
 
-def show_job() -> None:
-    """Let a framework find the job, without taking the first `init()` away from the script.
+def find_job() -> None:
+    """`init()`, and torch's variables where the launcher has set none, as mpirun and srun."""
+    global has_joined
+    _watch_accelerate()
+    lifecycle.init()
+    has_joined = True
+    _export()
 
-    It waits for the other ranks only while torch's variables are missing, and so at most once.
-    """
-    was_up = lifecycle.is_initialized()
-    if (queries.size() if was_up else announced()[0]) == 1:
+
+def join() -> None:
+    """`find_job()`, and torch.distributed on horosign's back end unless the script has its own."""
+    find_job()
+    if queries.size() > 1 and not dist.is_initialized():
+        starting.start()
+    if not starting.is_up() and queries.local_size() < queries.size() and SECRET in os.environ:
+        _log.warn(
+            "torch.distributed is up already, so the framework's gathers and objects travel on "
+            f"its ports, and {SECRET} does not cover them. To have them use horosign's, leave out "
+            "init_process_group, and import horosign's class before making training arguments"
+        )
+
+
+def show_job() -> None:
+    """Let a framework find the job, without taking the first `init()` away from the script."""
+    _watch_accelerate()
+    if (queries.size() if session.active else announced()[0]) == 1:
         return
     if "LOCAL_RANK" in os.environ and "MASTER_ADDR" in os.environ:
         _note_cpu()
-        return
-    join()
-    if not was_up:
-        lifecycle.shutdown()
+    else:
+        lifecycle.init_provisionally()
+        _export()
+
+
+@contextlib.contextmanager
+def replacing_backend(framework: str, init: Callable[[], None]) -> Iterator[None]:
+    """Around a framework's call of `init_process_group`, which then starts horosign's back end."""
+    stock = dist.init_process_group
+
+    def start(*args: Any, **how: Any) -> None:
+        global _replaced
+        rank, size = how.get("rank"), how.get("world_size")
+        # Lightning's own launcher, and what it reads from Slurm, show in no variable of torch's.
+        is_unsaid = size is not None and "RANK" not in os.environ
+        with starting.variables(**{"RANK": rank, "WORLD_SIZE": size} if is_unsaid else {}):
+            init()
+        if rank is not None and size is not None:
+            require_same_job(framework, rank, size)
+        starting.start()
+        _replaced = functools.partial(stock, *args, **how)
+
+    with setting(dist, "init_process_group", start):
+        yield
+
+
+def give_back() -> None:
+    """Let a stock class have the back end that its framework had asked for. Every rank calls it."""
+    global _replaced
+    start, _replaced = _replaced, None
+    # The script's further groups would end with the first.
+    if start is not None and starting.is_up() and _torch.count_groups() == 1:
+        dist.destroy_process_group()
+        if not lifecycle.is_initialized():
+            lifecycle.shutdown()
+        start()
 
 
 def require_same_job(framework: str, rank: int, size: int) -> None:

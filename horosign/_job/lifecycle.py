@@ -34,6 +34,7 @@ _last: Session | None = None
 _unreported: Session | None = None  # For --comm-info.
 # Closed ones too, which a handle or an optimizer may hold. Each engine has a thread.
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+_is_provisional = False  # Whether the running session was started without the script's asking.
 before_shutdown: list[Callable[[], None]] = []  # For the layers above.
 
 
@@ -49,21 +50,41 @@ def init(
     Raises `HorosignError` if a launcher started several processes that cannot find each other.
     """
     with _lock:
-        if session.active is not None:
+        if is_initialized():
             return
         if session.forked:
             session.current()
         sets = [] if process_sets is None or process_sets == "dynamic" else list(process_sets)
         if not all(isinstance(process_set, ProcessSet) for process_set in sets):
             raise ValueError('process_sets must be a list of ProcessSet objects, or "dynamic"')
-        settings = read_settings(os.environ)
-        shutdown()  # The last one may have been interrupted.
-        with exits.stall_checks_of_init(settings):
-            bootstrap = _start(settings)
-            close_last_session()
-            open_session(bootstrap.connect(comm, settings), sets, settings)
+        _connect(comm, sets, read_settings(os.environ))
         if ignored := ignored_variables(os.environ):
             _log.warn(f"these variables have no effect here: {', '.join(ignored)}")
+
+
+def init_provisionally() -> None:
+    """Have an engine run for torch.distributed, and leave the next `init()` its full effect."""
+    global _is_provisional
+    if session.active is not None:
+        return
+    with _lock:
+        if session.forked:
+            session.current()
+        if session.active is None:
+            # The trace and the report are those of the script's own session.
+            settings = read_settings(os.environ)
+            _connect(None, [], dataclasses.replace(settings, timeline=None, comm_info=False))
+            _is_provisional = True
+
+
+def _connect(
+    comm: Intracomm | Sequence[int] | None, process_sets: Sequence[ProcessSet], settings: Settings
+) -> None:
+    shutdown()  # The last one may have been provisional, or interrupted.
+    with exits.stall_checks_of_init(settings):
+        bootstrap = _start(settings)
+        close_last_session()
+        open_session(bootstrap.connect(comm, settings), process_sets, settings)
 
 
 def _start(settings: Settings) -> Bootstrap:
@@ -108,13 +129,14 @@ def shutdown() -> None:
 
     A rank that waits for this one then raises `HorosignError`. `init()` may follow, on every rank.
     """
-    global _unreported
+    global _unreported, _is_provisional
     with _lock:  # Each step can be repeated, so the next call finishes an interrupted one.
         if (ending := session.active) is not None:
             for call in before_shutdown:
                 call()
             _unreported = ending if ending.settings.comm_info and ending.rank == 0 else None
         session.active = _log.running = None
+        _is_provisional = False
         if _last is not None:
             _last.leave()
             unregister_all()
@@ -125,7 +147,7 @@ def shutdown() -> None:
 
 def is_initialized() -> bool:
     """Whether `init()` has run, and `shutdown()` has not run since."""
-    return session.active is not None
+    return session.active is not None and not _is_provisional
 
 
 def close_last_session() -> HorosignError | None:

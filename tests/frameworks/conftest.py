@@ -13,12 +13,16 @@ def run(tmp_path):
 
 @pytest.fixture
 def apart(tmp_path):
-    """On two hosts, each with a folder `out` that the other cannot see."""
-    if why_not := namespaces.unavailable():
+    """On two hosts, each with a folder `out` that the other cannot see.
+
+    They have only the manual's ports open, names that resolve to loopback, and a secret.
+    """
+    if why_not := namespaces.firewall_unavailable():
         pytest.skip(why_not)
     with namespaces.cluster(2) as hosts:
         hosts.keep_packet_order()
         (tmp_path / "out").mkdir()
         for host in hosts:
             host.shell(f"mount -t tmpfs tmpfs {shlex.quote(str(tmp_path))}/out")
-        yield Runs(tmp_path, list(hosts))
+        yield Runs(tmp_path, list(hosts), hosts.follow_the_manual())
+        assert hosts.blocked() == 0

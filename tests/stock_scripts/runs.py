@@ -13,6 +13,7 @@ import namespaces
 MODULES = {"trainer": "trainer", "accelerate": "accelerated", "lightning": "lit"}
 PRELOAD = (*(f"stock_scripts.{name}" for name in MODULES.values()), "peft", "stock_scripts.sft")
 QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
+NO_GLOO = {"GLOO_SOCKET_IFNAME": "none"}  # There is no such interface, so Gloo cannot start.
 FIRST_CHECKPOINT = {
     "trainer": "out/checkpoint-6",
     "accelerate": "out/epoch0",
@@ -29,14 +30,14 @@ def records_in(folder, ranks):
 
 
 class Runs:
-    """Jobs in `folder`: on `where` ranks here, or on a list of hosts."""
+    """Jobs in `folder`: on `where` ranks here, or on a list of hosts that need `network`."""
 
-    def __init__(self, folder, where=2):
+    def __init__(self, folder, where=2, network=None):
         self.folder, self.where, self.variables = folder, where, {}
+        self.network = network or {"GLOO_SOCKET_IFNAME": "lo"}  # For the stock classes.
 
     def _start(self, job, source, where, variables):
-        is_here = isinstance(where, int)
-        hosts = [None] * where if is_here else where
+        hosts = [None] * where if isinstance(where, int) else where
         if len(hosts) == 1:
             return [job.start(source, **QUIET | variables)]
         return [
@@ -47,8 +48,7 @@ class Runs:
                 host,
                 LOCAL_WORLD_SIZE=hosts.count(host),
                 GROUP_RANK=list(dict.fromkeys(hosts)).index(host),
-                GLOO_SOCKET_IFNAME="lo" if is_here else namespaces.INTERFACE,
-                **QUIET | {"LOCAL_RANK": hosts[:rank].count(host)} | variables,
+                **QUIET | self.network | {"LOCAL_RANK": hosts[:rank].count(host)} | variables,
             )
             for rank, host in enumerate(hosts)
         ]
@@ -95,7 +95,7 @@ def launch(launcher, framework, folder, **settings):
         "python": ["python"],
     }[launcher]
     paths = os.pathsep.join(str(Path(jobs.ROOT, "tests", name)) for name in ("", "preload"))
-    variables = {**QUIET, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": "lo"}
+    variables = {**QUIET, "PYTHONPATH": paths, **NO_GLOO}
     done = jobs.run([*command, *module], env=variables, cwd=folder, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     return records_in(folder, 2), done.stdout + done.stderr

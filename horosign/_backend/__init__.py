@@ -1,0 +1,1 @@
+"""The back end "horosign" of torch.distributed, by which a framework needs no second network."""
