@@ -22,6 +22,6 @@ SCRIPT = """
 def test_a_kill_in_the_middle_of_saving_leaves_the_previous_file_whole(tmp_path):
     job = run_script(SCRIPT, None, cwd=tmp_path)
     assert job.returncode == -signal.SIGXFSZ, job.stderr
-    assert (tmp_path / "run.pt.partial").stat().st_size == 4 * 10**6
+    assert [left.stat().st_size for left in tmp_path.glob("run.pt.*.partial")] == [4 * 10**6]
     state = torch.load(tmp_path / "run.pt", weights_only=True)["ranks"][0]["state"]
     assert state["epoch"] == 1 and torch.equal(state["values"], torch.arange(10**6))

@@ -114,7 +114,11 @@ def load_unconverted(
     for parameter, saved in states_in(state_dict, optimizer):
         own = optimizer.state[parameter]
         for key, value in saved.items():
-            if isinstance(value, torch.Tensor) and own[key].dtype != value.dtype:
+            if (
+                torch.is_tensor(value)
+                and torch.is_tensor(own[key])
+                and own[key].dtype != value.dtype
+            ):
                 own[key] = value.to(own[key].device)
     for place, holder, key, device in _held_for_gpus(optimizer):
         holder[key] = map_leaves(holder[key], functools.partial(_placed, known, device), place)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from horosign import _torch
-from horosign._state.checkpoints import by_host, frozen, sharded, through_root
+from horosign._state.checkpoints import by_host, frozen, search, sharded, through_root
 from horosign._state.checkpoints.call import VALUE, Call
 from horosign._state.checkpoints.file import Part
 from horosign._state.generators import random_state, set_random_state
@@ -155,8 +155,8 @@ def _put_all(things: Things, own: Part, is_resized: bool) -> None:
 
 def _own_part(call: Call, things: Things) -> tuple[Part, bool]:
     """In tensors that fit this rank, and whether the job differs from the one that saved it."""
-    if (found := by_host.find(call)) is None:
-        own, is_resized = through_root.load(call, _voting_by_host(things))
+    if isinstance(found := search.find(call), int):
+        own, is_resized = through_root.load(call, found, _voting_by_host(things))
         with call.together():
             return sharded.cut(things, own, None, _is_sharded(things)), is_resized
     loaded, hosts = by_host.load(call, found), call.hosts
@@ -176,14 +176,16 @@ def load_checkpoint(
     optimizer: torch.optim.Optimizer | None = None,
     **more: Any,
 ) -> dict[str, Any]:
-    """Restore the given objects in place from rank 0's file, and return its plain values.
+    """Restore the given objects in place from a checkpoint, and return its plain values.
 
     >>> epoch = hs.load_checkpoint("run.pt", model, optimizer, scheduler=scheduler)["epoch"]
 
+    It takes the newest whole one that any rank has at `path`, and runs no code of the file's.
+
     Every rank calls it, with all or some of the objects that were saved. If M ranks saved the
     file, rank r gets the state of rank r % M; in a job of another size the random generators are
-    left alone and SignAdamW's shared carry restarts. Every rank raises `FileNotFoundError` if there
-    is no file, and `ValueError` if it is damaged, foreign, does not fit, or was saved with
+    left alone and SignAdamW's shared carry restarts. Every rank raises `FileNotFoundError` if none
+    has a file, and `ValueError` if it is damaged, foreign, does not fit, or was saved with
     `trainable_only=True` beside other frozen weights; nothing changes then.
 
     A folder that hosts have written loads on any number of ranks and hosts, sharded or not. After a

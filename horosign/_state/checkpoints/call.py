@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 
-from horosign._collectives import objects, requests
+from horosign._collectives.objects import broadcast_plain
 from horosign._errors import MismatchError
 from horosign._job import session as _session
 from horosign._job.hosts import Hosts
 from horosign._job.process_sets import global_process_set
 from horosign._job.reports import difference
-from horosign._job.session import CPU, Own
+from horosign._job.session import CPU
 from horosign._state.together import together
 from horosign._state.trees import leaves
 
@@ -40,7 +40,10 @@ class Call:
         self.session, self.path, self.kinds = _session.current(), Path(path), kinds
         self.rank, self.size = self.session.rank, self.session.everyone.size
         self.label, self.hosts = f"{verb}_checkpoint", Hosts.of(global_process_set)
-        self._failure = self.from_root(f"cannot {verb} the checkpoint '{self.path}'")
+        roots = Path(self.from_root(str(self.path)))
+        self._failure = f"cannot {verb} the checkpoint '{roots}'"
+        # Folders may differ between hosts, but a file of another name is another checkpoint.
+        self.has_roots_name = self.path.name == roots.name
         if text := difference(self.session, self.session.everyone, self.label, {**kinds, **ways}):
             raise MismatchError(f"in {self.label}, {text}; pass the same keywords on every rank")
 
@@ -48,22 +51,7 @@ class Call:
         return together(self.label, self._failure)
 
     def from_root(self, value: Any) -> Any:
-        data = objects.broadcast_pickle(
-            lambda: pickle.dumps(value), 0, Own(self.label), global_process_set
-        )
-        return pickle.loads(data)
-
-    def hand_over(self, data: bytes, source: int, target: int) -> Any:
-        """Returns the source's `data` on the target. No other rank receives any of it."""
-        if source == target:
-            return data
-        splits = [0] * self.size
-        tensor = torch.empty(0, dtype=torch.uint8, device=CPU)
-        if self.rank == source and data:
-            splits[target] = len(data)
-            tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        pending = requests.alltoall(tensor, splits, Own(self.label), global_process_set, wake=False)
-        return pending.wait()[0].tensor.numpy()
+        return broadcast_plain(value, self.label)
 
     def choose(self, saved: Mapping[str, str]) -> list[str]:
         """The names to load: those asked for, and all plain values."""

@@ -11,7 +11,10 @@ from typing import Any
 
 import torch
 
+from horosign._state.checkpoints import claims, numbering
+
 FORMAT = "horosign checkpoint"
+CHUNK_BYTES = 1 << 24
 # The keys of a rank's part, by version; docs/training.md has the layout. A file gets the lowest
 # version that holds it, so that an older horosign reads all that it can, and refuses the rest.
 _KEYS = {1: {"state", "shared", "random"}, 2: {"state", "shared", "random", "frozen"}}
@@ -32,35 +35,38 @@ def _with_checksums() -> Iterator[None]:
         torch.serialization.set_crc32_options(False)
 
 
-def write(path: Path, kinds: dict[str, Any], parts: list[Part]) -> None:
-    version = next(number for number, keys in _KEYS.items() if parts[0].keys() == keys)
-    write_whole(path, {"format": FORMAT, "version": version, "kinds": kinds, "ranks": parts})
+def write(path: Path, number: int, kinds: dict[str, Any], parts: list[Part]) -> None:
+    version = next(version for version, keys in _KEYS.items() if parts[0].keys() == keys)
+    head = {"format": FORMAT, "version": version, numbering.KEY: number}
+    path = path.resolve()  # A link stays a link.
+    make_room(path)
+    write_whole(path, {**head, "kinds": kinds, "ranks": parts})
+
+
+def make_room(path: Path) -> None:
+    """Remove the files that killed saves have left beside `path`."""
+    claims.sweep(path.parent)
+    path.with_name(f"{path.name}.partial").unlink(missing_ok=True)  # As older releases named it.
 
 
 def write_whole(path: Path, content: object) -> None:
-    path = path.resolve()  # A link stays a link.
-    # One name, so that what a killed job left behind does not pile up.
-    partial = path.with_name(f"{path.name}.partial")
-    partial.unlink(missing_ok=True)
     try:
-        with partial.open("xb") as file, _with_checksums():
+        with claims.claim(path) as file, _with_checksums():
             torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+            os.replace(file.name, path)
     except RuntimeError as error:
         # After a failed write, torch fails again to close its archive, which hides the cause.
         if isinstance(error.__context__, OSError):
             raise error.__context__ from None
         raise
-    finally:
-        partial.unlink(missing_ok=True)
     sync(path.parent)
 
 
-def sync(folder: Path) -> None:
-    """Or a power cut could undo a rename in it."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """Or a power cut could undo what was written to a file, or a rename in a folder."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -82,8 +88,7 @@ def check_whole(path: Path) -> None:
 
 
 def read(path: Path) -> tuple[dict[str, Any], list[Part]]:
-    """The kinds and the parts, whose tensors are mapped rather than read."""
-    check_whole(path)
+    """The kinds and the parts, whose tensors are mapped rather than read. After `check_whole`."""
     foreign = ValueError(
         "hs.save_checkpoint did not write it; open a file of torch.save with torch.load"
     )

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import secrets
 import shutil
-import time
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,11 +14,10 @@ from typing import Any
 
 import torch
 
-from horosign._state.checkpoints import file
+from horosign._state.checkpoints import claims, file, numbering
 
 VERSION = 3
 MANIFEST = "manifest.pt"  # A host's part counts once this is there.
-CHUNK_BYTES = 1 << 24
 _SAVE = re.compile(r"save-([0-9]+)-[0-9a-f]{8}")
 _HOST = re.compile(r"host-([0-9]+)")
 
@@ -40,13 +39,30 @@ def saves(path: Path) -> dict[str, Path]:
     return {p.name: p for folder in folders for p in folder.iterdir() if _SAVE.fullmatch(p.name)}
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Whether it is a folder of saves, or all that a first save has left of one."""
+    if not os.path.isdir(path):
+        return False
+    return bool(saves(path)) or all(map(claims.is_temporary, os.listdir(path)))
+
+
+def idle_saves(path: Path) -> dict[str, Path]:
+    """Those that no live process is writing. A writer claims a save before it makes its folder."""
+    found = saves(path)
+    claimed = claims.sweep(path) | claims.sweep(_beside(path))
+    return {name: save for name, save in found.items() if name not in claimed}
+
+
 def number_of(save: str) -> int:
     return int(save.split("-")[1])
 
 
-def name_after(others: Iterable[str]) -> str:
-    """By the clock, since a host that is not in this job may keep what an older run has left."""
-    number = max([time.time_ns() // 10**6, *(number_of(other) + 1 for other in others)])
+def numbers_at(path: Path) -> list[int]:
+    """Of the file and the saves that go by this name."""
+    return [numbering.of_file(path), *map(number_of, saves(Path(os.path.realpath(path))))]
+
+
+def name_for(number: int) -> str:
     return f"save-{number}-{secrets.token_hex(4)}"
 
 
@@ -61,12 +77,13 @@ def whole_parts(save: Path) -> list[int]:
 
 def files_in(part: Path) -> list[str]:
     """With the manifest last."""
-    return sorted((own.name for own in part.iterdir()), key=lambda name: (name == MANIFEST, name))
+    names = (own.name for own in part.iterdir() if not claims.is_temporary(own.name))
+    return sorted(names, key=lambda name: (name == MANIFEST, name))
 
 
 def chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as opened:
-        while chunk := opened.read(CHUNK_BYTES):
+        while chunk := opened.read(file.CHUNK_BYTES):
             yield chunk
 
 
@@ -84,9 +101,23 @@ def seal(part: Path, kinds: dict[str, str], sizes: list[int], checksums: dict[st
         file.sync(folder)
 
 
+def read(path: Path) -> dict[str, Any]:
+    """Its tensors are mapped rather than read."""
+    foreign = ValueError(f"hs.save_checkpoint did not write '{path}'; use the original")
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=True)
+    except OSError:
+        raise
+    except Exception as error:
+        raise foreign from error
+    if not isinstance(content, dict):
+        raise foreign
+    return content
+
+
 def manifest(part: Path) -> dict[str, Any]:
     file.check_whole(part / MANIFEST)
-    content: dict[str, Any] = torch.load(part / MANIFEST, weights_only=True)
+    content = read(part / MANIFEST)
     if content.get("version") != VERSION:
         raise ValueError(
             f"it has format version {content.get('version')}, and this horosign reads versions up "
@@ -104,13 +135,18 @@ def check(part: Path, checksums: Iterable[tuple[str, int]]) -> None:
             )
 
 
-def keep_only(path: Path, save: str) -> None:
-    """Once every host has its part of `save`. Hosts that share a disk may do this at once."""
-    for name, other in saves(path).items():
-        if name != save:
-            for sealed in list(other.glob(f"*/{MANIFEST}")):
+def remove(path: Path, names: Iterable[str]) -> None:
+    """Hosts that share a disk may do this at once."""
+    for save in filter(None, map(saves(path).get, names)):
+        with contextlib.suppress(FileNotFoundError):
+            for sealed in list(save.glob(f"*/{MANIFEST}")):
                 sealed.unlink(missing_ok=True)
-            shutil.rmtree(other, ignore_errors=True)
+        shutil.rmtree(save, ignore_errors=True)
+
+
+def keep_only(path: Path, save: str) -> None:
+    """Once every host has its part of `save`."""
+    remove(path, idle_saves(path).keys() - {save})
 
 
 def take_name(path: Path) -> None:

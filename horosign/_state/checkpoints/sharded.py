@@ -14,6 +14,7 @@ import torch
 from horosign import _torch
 from horosign._job.hosts import Hosts
 from horosign._job.process_sets import global_process_set
+from horosign._state.checkpoints import metadata
 from horosign._state.checkpoints.file import Part
 from horosign._state.optimizers import states_in
 from horosign._state.trees import leaves, map_leaves
@@ -99,6 +100,12 @@ def cut(things: Mapping[str, Any], own: Part, part: Path | None, is_sharded: boo
 
     fitted: Part = map_leaves(own, placed)
     if wanted:
+        if part is None:
+            raise ValueError(
+                "it lists sharded tensors, which only a folder holds; use the original"
+            )
         with _library() as dcp:
-            _torch.load_shards_alone(wanted, dcp.FileSystemReader(str(part)))
+            reader, index = dcp.FileSystemReader(str(part)), metadata.read(part)
+            reader.read_metadata = lambda *_, **__: index
+            _torch.load_shards_alone(wanted, reader)
     return fitted
