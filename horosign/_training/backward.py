@@ -42,7 +42,7 @@ def is_stand_in(loss: object) -> bool:
         return False
     if loss.grad_fn is None:
         return True
-    nodes, seen = [loss.grad_fn], set()
+    nodes, seen = [loss.grad_fn], set[object]()
     while nodes:
         if isinstance(getattr(node := nodes.pop(), "variable", None), torch.nn.Parameter):
             return False

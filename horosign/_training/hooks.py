@@ -14,6 +14,7 @@ from horosign._job import session
 from horosign._training import backward
 from horosign._training.barrier import Barrier
 from horosign._training.schedules.base import Schedule
+from horosign._training.schedules.in_backward import InBackward
 from horosign.optim._parameters import Entry
 
 _alive: weakref.WeakSet[GradientHooks] = weakref.WeakSet()
@@ -54,9 +55,9 @@ def _pass_empty(expected: Sequence[GradientHooks]) -> None:
     _end_pass()
 
 
-def after_training_loss(*, had_backward: bool = True) -> None:
-    """For a framework, which knows that other ranks have made a pass even if this one has not."""
-    if not (had_backward and _Passes.has_reached):
+def after_training_loss() -> None:
+    """For a framework, which knows that the last backward was a pass, whatever its loss."""
+    if not _Passes.has_reached:
         _pass_empty(_expected())
 
 
@@ -110,7 +111,7 @@ class GradientHooks:
 
     @property
     def averages(self) -> bool:
-        return self.schedule.replica.barrier.averagers.get(self.order()[1]) is self.schedule
+        return isinstance(self.schedule, InBackward)
 
     @property
     def is_compiled(self) -> bool:

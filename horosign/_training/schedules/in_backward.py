@@ -194,7 +194,8 @@ class InBackward(Schedule[Averaging]):
             index = entry.index
             seen = {sums.get(index): rank for sums, unseen, rank in said if not unseen >> index & 1}
             if len(seen) == 1 and None not in seen:
-                by_root.setdefault((*seen.values(), entry.device), []).append(entry)
+                (root,) = seen.values()
+                by_root.setdefault((root, entry.device), []).append(entry)
         name = Own(f"the edited gradients of optimizer {replica.number}")
         for (root, _), entries in by_root.items():
             gradients = [own for own in gradients_of(entries) if own is not None]
