@@ -7,6 +7,7 @@ import functools
 import inspect
 import math
 import os
+import signal
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from horosign._errors import HorosignError
 from horosign._frameworks import joining, private, rank_files, streams
+from horosign._frameworks.points import Kind, Point
 from horosign._frameworks.team import Team, take_options
 from horosign._job import reports, session
 from horosign._training.wrapper import setting
@@ -81,11 +83,35 @@ class _Optimizer(AcceleratedOptimizer):
         return bool(driver.has_overflowed and not driver.schedule.steps_alone)
 
 
-def _begin(team: Team, loader: Any) -> None:
-    """A pass over a prepared loader is the one sign of an evaluation that all ranks give."""
-    if not torch.is_grad_enabled() or not any(model.training for model in team.models):
-        team.flush()
-    type(loader).begin(loader)
+class _Passes:
+    """Watches a prepared loader. Its passes are the one sign of an evaluation that all ranks give,
+    and of the return to training."""
+
+    def __init__(self, team: Team, loader: Any, is_trainers: bool) -> None:
+        """`Trainer` has better signs, unless a subclass evaluates in a loop of its own."""
+        self._team, self._loader, self._is_trainers = team, loader, is_trainers
+        self._evaluates_at: int | None = None  # The count of steps, in a pass that has flushed.
+        loader.begin = self.begin
+        # Before each batch, a loader calls one or both of these on every rank.
+        for name in () if is_trainers else ("_update_state_dict", "_fetch_batches"):
+            if hasattr(type(loader), name):
+                setattr(loader, name, functools.partial(self.before_batch, name))
+
+    def begin(self) -> None:
+        team, name = self._team, "an evaluation"
+        is_training = torch.is_grad_enabled() and any(model.training for model in team.models)
+        self._evaluates_at = None if is_training else team.points.steps()
+        if not is_training and self._is_trainers:
+            team.points.flush_if_outstanding(name)
+        elif not is_training and team.has_schedule:
+            team.points.meet(Point(name, Kind.PASSING))
+        type(self._loader).begin(self._loader)
+
+    def before_batch(self, method: str, *args: Any) -> Any:
+        points = self._team.points
+        if self._evaluates_at != points.steps():
+            points.repair()
+        return getattr(type(self._loader), method)(self._loader, *args)
 
 
 class Accelerator(accelerate.Accelerator):
@@ -110,7 +136,7 @@ class Accelerator(accelerate.Accelerator):
         joining.require_same_job("Accelerate", self.process_index, self.num_processes)
         self._team = Team(options)
         self._reads_streams_locally = True
-        self._gathers_alone = False
+        self._gathers_alone = self._is_trainers = self._hears_sigterm = False
         self._loaded_from = ""
         self.register_save_state_pre_hook(self._save_own_part)
         self.register_load_state_pre_hook(self._note_folder)
@@ -157,8 +183,36 @@ class Accelerator(accelerate.Accelerator):
             prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
         if isinstance(data_loader.dataset, streams.Stream) and data_loader.batch_size is None:
             prepared.dataset.batch_size = 1  # Each of its items is a whole batch.
-        prepared.begin = functools.partial(_begin, self._team, prepared)
+        _Passes(self._team, prepared, self._is_trainers)
         return prepared
+
+    def skip_first_batches(self, *args: Any, **kwargs: Any) -> Any:
+        loader = super().skip_first_batches(*args, **kwargs)
+        if isinstance(loader, accelerate.data_loader.DataLoaderStateMixin):
+            _Passes(self._team, loader, self._is_trainers)
+        return loader
+
+    def check_preemption(self) -> bool:
+        """Whether any rank has had a SIGTERM. It says so once, on all ranks after the same step.
+
+        >>> if accelerator.check_preemption():
+        ...     accelerator.save_state("checkpoint")
+        ...     break
+
+        Every rank calls it after each `optimizer.step()`, on the main thread. From the first call
+        on, SIGTERM no longer ends the process. Unlike `check_trigger()`, it makes no step wait.
+        """
+        if not self._hears_sigterm:
+            team, earlier = self._team, signal.getsignal(signal.SIGTERM)
+
+            def handle(number: int, frame: Any) -> None:
+                team.points.stops.note(number)
+                if callable(earlier):
+                    earlier(number, frame)
+
+            signal.signal(signal.SIGTERM, handle)
+            self._hears_sigterm = True
+        return bool(self.sync_gradients and self._team.points.signals())
 
     def no_sync(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
         return self._team.no_sync()
@@ -200,26 +254,26 @@ class Accelerator(accelerate.Accelerator):
         super().log({**values, **metrics}, *args, **kwargs)
 
     def wait_for_everyone(self) -> None:
-        self._team.settle()
+        self._team.points.settle(Point("wait_for_everyone()", is_strict=False))
         super().wait_for_everyone()
 
     def end_training(self) -> None:
-        self._team.settle()
+        self._team.points.settle(Point("end_training()", is_strict=False))
         super().end_training()
 
     def free_memory(self, *objects: Any) -> Any:
-        self._team.flush()
+        self._team.points.flush_if_outstanding("free_memory()")
         self._team.clear()
         return super().free_memory(*objects)
 
     def get_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        self._team.flush()
+        self._team.points.flush_if_outstanding("a save of the model")
         return super().get_state_dict(*args, **kwargs)
 
     def save_state(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> Any:
-        self._team.flush()
+        self._team.points.flush_if_outstanding("save_state()")
         _await_all_ranks("save_state()")
-        self._team.settle()
+        self._team.points.settle(Point("save_state()"))
         config = self.project_configuration
         folder = self.project_dir if config.automatic_checkpoint_naming else output_dir
         if folder is None:
@@ -237,8 +291,9 @@ class Accelerator(accelerate.Accelerator):
         self._loaded_from = folder
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        self._team.settle()
+        self._team.points.settle(Point("load_state()", is_strict=False))
         # Before NumPy 1.25, Accelerate omits this class, and then silently restores no generator.
         with torch.serialization.safe_globals([type(np.dtype(np.uint32))]):
             super().load_state(*args, **kwargs)
         rank_files.load_from(self._loaded_from, self._team)
+        self._team.points.loaded()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -11,15 +12,19 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import MPIEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 
+from horosign._collectives.checksums import checksums
 from horosign._collectives.objects import allgather_object, broadcast_object
 from horosign._errors import MismatchError
-from horosign._frameworks import joining, private, rank_files
+from horosign._frameworks import joining, lightning_loops, private, rank_files
+from horosign._frameworks.points import Point
 from horosign._frameworks.team import Team, take_options
 from horosign._job import lifecycle, queries
+from horosign._job.reports import digest
 from horosign._state.together import together
 from horosign._training.wrapper import setting
 from horosignrun import _launched
@@ -37,6 +42,7 @@ _KEPT_KEYWORDS = {
     "process_group_backend",
     "timeout",
 }
+_PROGRESS = ("epoch", "global_step", "loops", "lr_schedulers")  # Keys of a checkpoint.
 _LOGGING = "lightning.pytorch.trainer.connectors.logger_connector.result"
 
 
@@ -64,23 +70,38 @@ class _Steward(Callback):
     def on_train_batch_end(self, trainer: Any, *_: object) -> None:
         trainer.strategy._log_metrics(trainer, least_steps=trainer.log_every_n_steps)
 
+    def on_train_epoch_start(self, trainer: Any, _: object) -> None:
+        averagers = (own for own in trainer.callbacks if isinstance(own, StochasticWeightAveraging))
+        is_due = any(own.swa_start <= trainer.current_epoch <= own.swa_end + 1 for own in averagers)
+        if is_due and trainer.strategy._team.has_schedule:
+            trainer.strategy._settle("an update of the average of the weights")
+
+    def on_train_epoch_end(self, trainer: Any, _: object) -> None:
+        if trainer.strategy._may_be_uneven:  # Before any hook waits for a rank that still steps.
+            trainer.strategy._settle("the end of an epoch")
+
     def on_validation_start(self, trainer: Any, _: object) -> None:
-        trainer.strategy._team.settle()
+        trainer.strategy._settle("an evaluation")
 
     def on_train_end(self, trainer: Any, _: object) -> None:
-        trainer.strategy._team.settle()
+        trainer.strategy._settle("the end of training")
+        lightning_loops.act_on_signals(trainer)
+        trainer.strategy._settle_averages()
         trainer.strategy._log_metrics(trainer, least_steps=1)
 
 
+def _rank_stem(checkpoint: str) -> str:
+    """Lightning numbers its checkpoints for SLURM by all the digits in any name like theirs."""
+    name = os.path.basename(checkpoint)
+    own = name.replace("hpc_ckpt_", "hpc_ckpt-") if name.startswith("hpc_ckpt_") else name
+    return f"{checkpoint.removesuffix(name)}{own}.rank"
+
+
 def _rank_files(checkpoint: str) -> dict[int, str]:
-    (folder, name), disk = os.path.split(checkpoint), get_filesystem(checkpoint)
+    (folder, stem), disk = os.path.split(_rank_stem(checkpoint)), get_filesystem(checkpoint)
     found = disk.ls(folder or ".", detail=False) if disk.exists(folder or ".") else []
     paths = [os.path.join(folder, os.path.basename(own)) for own in found]
-    return rank_files.by_number(paths, f"{name}.rank")
-
-
-def _do_nothing() -> None:
-    pass
+    return rank_files.by_number(paths, stem)
 
 
 class HorosignStrategy(DDPStrategy):
@@ -110,6 +131,7 @@ class HorosignStrategy(DDPStrategy):
         self._writes = False  # Whether this rank is the first on its disk.
         self._removed: list[str] = []
         self._step_logged = 0
+        self._may_be_uneven = False  # Whether ranks may end an epoch at different steps.
         self._loaded_from = ""
         self._paths: dict[str, str] = {}  # Rank 0's name for each checkpoint, by this rank's.
 
@@ -135,10 +157,10 @@ class HorosignStrategy(DDPStrategy):
     def setup(self, trainer: Any) -> None:
         others = [callback for callback in trainer.callbacks if not isinstance(callback, _Steward)]
         trainer.callbacks = [_Steward(), *others]
-        # Before each batch, all ranks would wait to hear whether rank 0 has had a SIGTERM.
-        trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = _do_nothing
+        lightning_loops.take_charge(trainer)
         if trainer.state.fn == "fit":
             self._team.clear()
+            self._team.points.is_idle = True
             super().setup(trainer)
         else:  # DDP's would broadcast every weight.
             Strategy.setup(self, trainer)
@@ -154,7 +176,8 @@ class HorosignStrategy(DDPStrategy):
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
         team, plain = self._team, list(self.optimizers)  # type: ignore[has-type]
-        team.clips, team.optimizers = bool(trainer.gradient_clip_val), []
+        team.clips = bool(trainer.gradient_clip_val)
+        team.optimizers.clear()
         # One without groups is Lightning's stand-in for none.
         self.optimizers = [team.wrap(own) if own.param_groups else own for own in plain]
         # Lightning would neither unscale nor clip, so only the scaler hears of this.
@@ -170,10 +193,37 @@ class HorosignStrategy(DDPStrategy):
                 f"the ranks would start from the steps {steps}; give ckpt_path a checkpoint that "
                 "every host has"
             )
+        trainer, self._team.points.is_idle = self.lightning_module.trainer, False
+        lengths = set(allgather_object(trainer.num_training_batches))
+        # With max_steps, ranks take the same steps however their epochs fall.
+        counts_epochs = self._team.has_schedule and trainer.max_steps == -1
+        self._may_be_uneven = counts_epochs and (len(lengths) > 1 or math.inf in lengths)
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._team.points.repair()
 
     def on_train_end(self) -> None:
         self._follow_removals()
-        self._team.broadcast(self.model)  # A callback may have put in averages of its rank's own.
+        # A callback may have put in averages of its rank's own.
+        self._team.points.settle(Point("the end of fit()", is_strict=False))
+        self._team.broadcast(self.model)
+
+    def teardown(self) -> None:
+        self._team.points.is_idle = True  # The model leaves its device.
+        super().teardown()
+
+    def _settle(self, name: str) -> None:
+        self._team.points.settle(Point(name))
+
+    def _settle_averages(self) -> None:
+        """Give all ranks the average of the weights that a validation would have seen."""
+        module = self.lightning_module
+        for callback in module.trainer.callbacks if self._team.has_schedule else ():
+            if isinstance(callback, WeightAveraging) and callback._average_model is not None:
+                own = digest(checksums(callback._average_model.parameters()))
+                for _ in range(2 if len(set(allgather_object(own))) > 1 else 0):
+                    callback._swap_models(module)
+                    self._settle("a swap for the average of the weights")
 
     def block_backward_sync(self) -> Any:
         return self._team.no_sync()
@@ -216,7 +266,8 @@ class HorosignStrategy(DDPStrategy):
                 logger.log_metrics(metrics, step=trainer.global_step - 1)
 
     def lightning_module_state_dict(self) -> Any:
-        self._team.settle()
+        self._settle("a checkpoint")
+        self._settle_averages()
         return super().lightning_module_state_dict()
 
     def save_checkpoint(
@@ -225,10 +276,13 @@ class HorosignStrategy(DDPStrategy):
         self._follow_removals()
         # A name may hold a logged number, which differs between ranks.
         path = self._paths[str(filepath)] = broadcast_object(str(filepath))
+        if len(set(allgather_object(checkpoint.get("global_step")))) > 1:
+            # After epochs of unequal lengths. All hosts must resume from one step.
+            checkpoint |= broadcast_object({k: checkpoint[k] for k in _PROGRESS if k in checkpoint})
         folder, files = os.path.dirname(path) or ".", {}
         self._writes = self.is_global_zero if "://" in path else rank_files.is_first_on_disk(folder)
         if "optimizer_states" in checkpoint:
-            files[f"{path}.rank{queries.rank()}"] = rank_files.own_part(self._team)
+            files[f"{_rank_stem(path)}{queries.rank()}"] = rank_files.own_part(self._team)
         if self._writes:
             files[path] = checkpoint
         with together("a framework's checkpoint", f"cannot save '{path}'"):
@@ -260,6 +314,7 @@ class HorosignStrategy(DDPStrategy):
         paths, read = _rank_files(self._loaded_from), self.checkpoint_io.load_checkpoint
         restore_generators = rank_files.restore(self._team, self._loaded_from, paths, read)
         restore_generators()
+        self._team.points.loaded()
 
 
 StrategyRegistry.register(

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import signal
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 import transformers.trainer
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from horosign import _log
 from horosign._collectives.objects import allgather_object
 from horosign._collectives.options import MajorityVote
 from horosign._frameworks import joining, private, rank_files
+from horosign._frameworks.points import Point
 from horosign._frameworks.team import take_options
 from horosign._job import queries
 from horosign._training.schedules.choices import Local
@@ -76,6 +79,8 @@ class TrainerMixin:
     accelerator: Accelerator
     args: Any
     state: Any
+    control: Any
+    callback_handler: Any
     model: Any
     optimizer: Any
     optimizer_cls_and_kwargs: Any
@@ -94,6 +99,17 @@ class TrainerMixin:
             if isinstance(given, transformers.TrainingArguments):
                 _look_again(given)
         super().__init__(*args, **kwargs)
+        self._step_saved: int | None = None
+        self._is_preempted = False
+        self._jit_manager: Any = None
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, JITCheckpointCallback):
+                # Its handler would have each rank save at a step of its own.
+                self._jit_manager = callback.jit_manager
+                signal.signal(signal.SIGTERM, self._note_signal)
+
+    def _note_signal(self, number: int, _frame: object) -> None:
+        self.accelerator._team.points.stops.note(number)
 
     @property
     def _stock(self) -> Any:
@@ -108,6 +124,7 @@ class TrainerMixin:
         self._stock.create_accelerator_and_postprocess()
         self.accelerator.__class__ = Accelerator
         self.accelerator._take_charge(self._horosign_options)
+        self.accelerator._is_trainers = True
         self.accelerator._team.clips = (args.max_grad_norm or 0) > 0
         # An evaluation gathers every batch anyway, and the stock way drops all padding.
         self.accelerator._reads_streams_locally = False
@@ -135,6 +152,9 @@ class TrainerMixin:
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _last_checkpoint(self.args.output_dir)
+        self._step_saved, self._is_preempted = None, False
+        if self._jit_manager is not None:  # The end of an earlier run has removed the handler.
+            signal.signal(signal.SIGTERM, self._note_signal)
         return self._stock.train(resume_from_checkpoint, *args, **kwargs)
 
     # These keep a step from waiting for other ranks' counts and metrics.
@@ -144,6 +164,7 @@ class TrainerMixin:
             return self._stock.get_batch_samples(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator._team.points.repair(lambda: self._switch_optimizer("train"))
         with self.accelerator._gathering_alone():
             return self._stock.training_step(*args, **kwargs)
 
@@ -152,10 +173,13 @@ class TrainerMixin:
             self._stock._track_num_input_tokens(inputs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        if self._is_preempted:  # A kill must not find the checkpoint half rewritten.
+            self.control.should_save = False
         is_own = self.accelerator._team.has_schedule
         gather = (lambda loss, *_: loss) if is_own else transformers.trainer.nested_gather
         with setting(transformers.trainer, "nested_gather", gather):
             self._stock._maybe_log_save_evaluate(*args, **kwargs)
+        self._stop_if_preempted()
 
     def store_flos(self) -> None:
         self.state.total_flos += self.current_flos * queries.size()
@@ -168,8 +192,30 @@ class TrainerMixin:
 
     # These are called on every rank, and want identical replicas.
 
-    def _settle(self) -> None:
-        self.accelerator._team.settle()
+    def _stop_if_preempted(self) -> None:
+        if self._jit_manager is None or self._is_preempted:
+            return
+        if self.accelerator._team.points.signals():
+            if self._step_saved != self.state.global_step:
+                self._save_for_preemption()
+            self._is_preempted = self.control.should_training_stop = True
+
+    def _save_for_preemption(self) -> None:
+        """Ranks that share a disk would race to remove the marker of an incomplete checkpoint."""
+        if rank_files.is_first_on_disk(self.args.output_dir):
+            self._jit_manager.execute_jit_checkpoint()
+        else:
+            self._save_checkpoint(self.model, trial=None)
+        # A launcher may kill all ranks once the first has exited.
+        self.accelerator.wait_for_everyone()
+
+    def _switch_optimizer(self, mode: str) -> None:
+        """A schedule-free optimizer puts other weights into the model for each mode."""
+        if callable(switch := getattr(self.optimizer, mode, None)):
+            switch()
+
+    def _settle(self, name: str) -> None:
+        self.accelerator._team.points.settle(Point(name))
         self.store_flos()
         # Each rank has counted its own for all, so their mean is the true sum.
         state = self.state
@@ -180,22 +226,26 @@ class TrainerMixin:
         state.total_flos = sum(flos) / len(flos)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        self._settle()
+        self._switch_optimizer("eval")
+        self._settle("an evaluation")
         return self._stock.evaluation_loop(*args, **kwargs)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._settle()
+        self._settle("the end of training")
+        self._stop_if_preempted()
         result = self._stock._finalize_training(*args, **kwargs)
         if self.args.load_best_model_at_end:  # A host that has lost the best model only warns.
             self.accelerator._team.broadcast(self.model)
+        # A callback may have put in an average of its rank's own.
+        self.accelerator._team.points.settle(Point("the end of train()", is_strict=False))
         return result
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        self.accelerator._team.flush()
+        self.accelerator._team.points.flush_if_outstanding("a save of the model")
         self._stock.save_model(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._settle()
+        self._settle("a checkpoint")
         is_first = rank_files.is_first_on_disk(self.args.output_dir)
         with (
             setting(self.args, "save_on_each_node", self.args.save_on_each_node or is_first),
@@ -203,6 +253,7 @@ class TrainerMixin:
             setting(transformers.PreTrainedModel, "should_save_on_this_rank", lambda _, ok: ok),
         ):
             self._stock._save_checkpoint(*args, **kwargs)
+        self._step_saved = self.state.global_step
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self._stock._save_optimizer_and_scheduler(output_dir)
@@ -215,6 +266,7 @@ class TrainerMixin:
             self._stock._load_optimizer_and_scheduler(checkpoint)
         if checkpoint is not None:
             rank_files.load_from(checkpoint, self.accelerator._team)
+            self.accelerator._team.points.loaded()
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

@@ -7,10 +7,16 @@ integration is imported. tests/frameworks shows that each still has its effect.
 import pkgutil
 from importlib.metadata import version
 
+_SIGNALS = "lightning.pytorch.trainer.connectors.signal_connector:_SignalConnector"
 NAMES = {
-    "accelerate": ["accelerate.data_loader:DataLoaderStateMixin.begin"],
+    "accelerate": [
+        "accelerate.data_loader:DataLoaderAdapter._update_state_dict",
+        "accelerate.data_loader:DataLoaderDispatcher._fetch_batches",
+        "accelerate.data_loader:DataLoaderStateMixin.begin",
+    ],
     "transformers": [
         "transformers.trainer:nested_gather",
+        "transformers.trainer_jit_checkpoint:CheckpointManager.execute_jit_checkpoint",
         "transformers:PreTrainedModel.should_save_on_this_rank",
         "transformers:TrainingArguments.__post_init__",
         "transformers:TrainingArguments._setup_devices",
@@ -22,9 +28,17 @@ NAMES = {
         "transformers:Trainer._track_num_input_tokens",
     ],
     "lightning": [
+        "lightning.pytorch.callbacks:WeightAveraging._swap_models",
+        "lightning.pytorch.loops:_EvaluationLoop.on_run_start",
+        "lightning.pytorch.loops:_FitLoop.on_advance_end",
+        "lightning.pytorch.loops:_PredictionLoop.on_run_start",
         "lightning.pytorch.loops:_TrainingEpochLoop._broadcast_sigterm_tensor",
+        "lightning.pytorch.loops:_TrainingEpochLoop._should_accumulate",
+        "lightning.pytorch.loops:_TrainingEpochLoop.on_advance_end",
         "lightning.pytorch.strategies:DDPStrategy._setup_model",
         "lightning.pytorch.trainer.connectors.logger_connector.result:_ResultMetric.update",
+        f"{_SIGNALS}._sigterm_notifier_fn",
+        f"{_SIGNALS}._slurm_sigusr_handler_fn",
     ],
 }
 

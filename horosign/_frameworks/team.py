@@ -11,12 +11,11 @@ import torch
 
 from horosign import _log
 from horosign._collectives.options import MajorityVote
-from horosign._errors import MismatchError
+from horosign._frameworks.points import Points, persistent_buffers
 from horosign._job import queries
 from horosign._job.process_sets import global_process_set
 from horosign._state.broadcasts import broadcast_parameters
 from horosign._state.optimizers import parameters_of
-from horosign._training.schedules.deferred import Deferred
 from horosign._training.wrapper import DistributedOptimizer, Wrapper
 from horosign.optim._base import SignOptimizerBase
 
@@ -28,26 +27,25 @@ def take_options(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
 
 
-def _persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The others are caches, which may differ between ranks even in shape."""
-    buffers = dict(model.named_buffers())
-    return {key: buffers[key] for key in (model.state_dict() if buffers else ()) if key in buffers}
-
-
 class Team:
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
         self.clips = False  # Whether the framework will, which no early ballot survives.
-        self.clear()
+        # The points share these two lists, which are therefore never replaced.
+        self.models: list[torch.nn.Module] = []
+        self.optimizers: list[Wrapper] = []
+        self.points = Points(self.models, self.optimizers)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """In a copy of a framework's object. The optimizers are tied to this job."""
         return Team, (self.options,)
 
     def clear(self) -> None:
-        self.models: list[torch.nn.Module] = []
-        self.optimizers: list[Wrapper] = []
-        self._steps_settled = 0
+        """A signal that has not been acted on still counts."""
+        self.models.clear()
+        self.optimizers.clear()
+        earlier, self.points = self.points, Points(self.models, self.optimizers)
+        self.points.stops.own = earlier.stops.own
 
     def add(self, model: torch.nn.Module) -> None:
         if model not in self.models:
@@ -55,7 +53,7 @@ class Team:
 
     def broadcast(self, model: torch.nn.Module) -> None:
         if queries.size() > 1:
-            broadcast_parameters(dict(model.named_parameters()) | _persistent_buffers(model), 0)
+            broadcast_parameters(dict(model.named_parameters()) | persistent_buffers(model), 0)
 
     def _names(self, optimizer: torch.optim.Optimizer) -> list[tuple[str, Any]] | None:
         """Those of the one model that has all its parameters, if there is one."""
@@ -91,13 +89,9 @@ class Team:
             self.optimizers.append(optimizer)
         return optimizer
 
-    def _deferred(self) -> list[Deferred[Any]]:
-        schedules = (optimizer._driver.schedule for optimizer in self.optimizers)
-        return [schedule for schedule in schedules if isinstance(schedule, Deferred)]
-
     @property
     def has_schedule(self) -> bool:
-        return bool(self._deferred())
+        return bool(self.points.schedules)
 
     @property
     def is_dense(self) -> bool:
@@ -114,34 +108,6 @@ class Team:
             for optimizer in self.optimizers:
                 stack.enter_context(optimizer.no_sync())
             yield
-
-    def _steps(self) -> int:
-        return sum(own._driver.replica.meter.counts["steps"] for own in self.optimizers)
-
-    def flush(self) -> None:
-        """With nothing outstanding, one rank may call it alone."""
-        for schedule in self._deferred():
-            try:
-                if schedule.is_outstanding:
-                    schedule.flush()
-            except MismatchError as error:
-                raise MismatchError(
-                    f"{error}. Under a schedule, evaluating and saving flush first, so do those on "
-                    "every rank and not on the main process alone"
-                ) from None
-
-    def settle(self) -> None:
-        """Make the replicas identical, with rank 0's buffers as under DDP.
-
-        If no step has been taken since the last call, one rank may call it alone.
-        """
-        if self._steps() == self._steps_settled:
-            return
-        self.flush()
-        self._steps_settled = self._steps()
-        for buffers in map(_persistent_buffers, self.models if queries.size() > 1 else ()):
-            if buffers:
-                broadcast_parameters(buffers, 0)
 
     def metrics(self) -> dict[str, float]:
         return {

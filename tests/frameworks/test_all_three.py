@@ -31,8 +31,8 @@ def test_two_hosts_send_only_ballots_and_resume_exactly(apart, framework, schedu
     assert_shared_out(whole, SAMPLES)
     assert_same_weights(*whole)
     assert whole[0]["evaluated"] == whole[1]["evaluated"] != []
-    rounds = STEPS / SCHEDULES["local"].steps + EPOCHS  # Each epoch ends with a flush.
-    ballots = whole[0]["trainable"] / 8 * (1.25 * rounds if schedule else STEPS)
+    bits = 1.25 * STEPS / SCHEDULES["local"].steps + 4 * EPOCHS  # Each epoch ends with a flush.
+    ballots = whole[0]["trainable"] / 8 * (bits if schedule else STEPS)
     for host, record in zip(apart.where, whole, strict=True):
         assert ballots <= host.tx_bytes() <= 1.1 * ballots + OTHER_BYTES
         assert len(set(record["collectives"][1 : 2 * STEPS_AN_EPOCH])) == 1

@@ -32,7 +32,8 @@ def test_early_stopping_and_the_best_model_need_no_shared_disk(apart):
     first, second = apart("lightning", schedule="local", patience=2, keep=1, max_epochs=9)
     assert len(first["samples"]) == 3 * 12 and first["tested"] == [{"rank": 0.5}]
     assert_same_weights(first, second)
-    assert apart.where[1].tx_bytes() < 4 * first["trainable"] / 2
+    bits = 1.25 * 18 / 4 + 4 * 3  # The steps and a flush for each epoch, but no broadcast.
+    assert apart.where[1].tx_bytes() < 1.25 * first["trainable"] / 8 * bits
 
 
 def test_a_checkpoint_that_is_dropped_takes_the_ranks_files_along(run):

@@ -7,7 +7,9 @@ With `stock`, a script leaves out its one change.
 
 import json
 import os
+import signal
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,7 @@ HELD_OUT = 7
 STEPS_AN_EPOCH = 6  # On 2 ranks.
 FEATURES = 256
 SCHEDULES = {"local": hs.Local(4, 0.8, 0.6), "delayed": hs.Delayed(), "async": hs.Async()}
+SCHEDULES["warming"] = hs.Local(4, warmup_steps=100)
 OPTIMIZERS = {"signadamw": hs.optim.SignAdamW, "signum": hs.optim.Signum, "sgd": torch.optim.SGD}
 OPTIMIZERS["adamw"] = torch.optim.AdamW
 
@@ -64,18 +67,28 @@ class Stream(torch.utils.data.IterableDataset):
         return (self.samples[number] for number in range(len(self.samples)))
 
 
+def disturb(place):
+    """SIGNALS lists RANK:PLACE:NAME, where a place is a batch's number. SLOW names a rank."""
+    time.sleep(0.03 * (os.getenv("SLOW") == str(rank())))
+    for who, where, name in (own.split(":") for own in os.getenv("SIGNALS", "").split()):
+        if (who, where) == (str(rank()), str(place)):
+            signal.raise_signal(signal.Signals[f"SIG{name}"])
+
+
 class Record(dict):
     def __init__(self):
         super().__init__(samples=[], collectives=[], evaluated=[])
 
     def batch(self, numbers):
         self["samples"].append(numbers.tolist())
+        disturb(len(self["samples"]))
         world = dist.group.WORLD
         if world and dist.get_backend() == "undefined":  # An older torch counts only in its parts.
             world = world._get_backend(torch.device("cpu"))
         self["collectives"].append(world._get_sequence_number_for_group() if world else 0)
 
     def evaluation(self, model):
+        disturb(f"evaluation{len(self['evaluated'])}")
         self["evaluated"].append(sum(float(p.detach().double().sum()) for p in model.parameters()))
 
     def save(self, model, **more):

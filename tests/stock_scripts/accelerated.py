@@ -22,6 +22,8 @@ def main(
     norm=False,
     overflow=False,
     saves_alone=False,
+    preemptible=False,
+    epochs=common.EPOCHS,
     **arguments,
 ):
     Accelerator = accelerate.Accelerator if stock else horosign.accelerate.Accelerator
@@ -47,7 +49,7 @@ def main(
     )
     if resume:
         accelerator.load_state(resume)
-    for epoch in range(bool(resume), common.EPOCHS):
+    for epoch in range(bool(resume), epochs):
         model.train()
         train.set_epoch(epoch)
         for numbers, x, y in train:
@@ -64,6 +66,9 @@ def main(
                 optimizer.zero_grad()
             if saves_alone == "in the middle" and accelerator.is_main_process:
                 accelerator.save_model(model, "out/model")
+            if preemptible and accelerator.check_preemption():
+                accelerator.save_state("out/stopped")
+                return record.save(model)
         model.eval()
         gathered = [accelerator.gather_for_metrics(numbers) for numbers, _, _ in held_out]
         record.evaluation(model)

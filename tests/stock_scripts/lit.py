@@ -81,6 +81,7 @@ def main(
     manual=False,
     patience=None,
     keep=-1,
+    preemptible=False,
     **arguments,
 ):
     torch.manual_seed(common.rank() * seeds_differ)
@@ -92,6 +93,9 @@ def main(
     changed = HorosignStrategy(**options) if options else "horosign"
     best = {"monitor": "worse"} if keep > 0 else {}
     callbacks = [ModelCheckpoint("out", "{epoch}", save_top_k=keep, **best)]
+    if preemptible:
+        never = {"every_n_epochs": 0, "save_on_exception": True}
+        callbacks = [ModelCheckpoint("out", "stopped", **never)]
     scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
     defaults = {
         "strategy": (stock if isinstance(stock, str) else "ddp") if stock else changed,
@@ -108,11 +112,15 @@ def main(
     trainer = lightning.Trainer(**defaults | arguments)
     train = DataLoader(common.points(common.SAMPLES), common.BATCH, shuffle=True)
     held_out = DataLoader(common.points(common.HELD_OUT), common.BATCH)
-    trainer.fit(model, train, held_out, ckpt_path=resume)
+    try:
+        trainer.fit(model, train, held_out, ckpt_path=resume)
+    except SystemExit:  # As after a SIGTERM.
+        record.save(model, step=trainer.global_step)
+        raise
     record["loss"] = trainer.callback_metrics.get("loss")
     if best:
         record["tested"] = trainer.test(model, held_out, ckpt_path="best")
-    record.save(model, scale=scaler.get_scale())
+    record.save(model, scale=scaler.get_scale(), step=trainer.global_step)
 
 
 if __name__ == "__main__":
