@@ -169,14 +169,15 @@ def make(options: argparse.Namespace) -> Plan:
 
     # In a scheduler's allocation mpirun starts ranks through the scheduler, often the only way.
     wants_ssh = port or options.ssh_identity_file or "HOROSIGN_SSH_COMMAND" in os.environ
+    ssh_hosts = remote if wants_ssh or not scheduled else []
     return Plan(
         mpirun=mpirun,
         arguments=arguments,
         environment=environment,
         settings=settings,
         hosts=[host for host, count in hosts.items() for _ in range(count)],
-        ssh=_ssh.command(port, options.ssh_identity_file, seconds),
-        ssh_hosts=remote if wants_ssh or not scheduled else [],
+        ssh=_ssh.command(ssh_hosts, port, options.ssh_identity_file, seconds),
+        ssh_hosts=ssh_hosts,
         start_seconds=seconds,
         min_ranks=min_ranks,
     )

@@ -29,13 +29,30 @@ def is_local(host: str) -> bool:
     return host in names
 
 
-def command(port: int | None, identity: str | None, seconds: float) -> list[str]:
+def _is_strict(ssh: list[str], host: str, seconds: float) -> bool:
+    """Whether the user's own configuration refuses a key of `host` that it has not seen."""
+    try:
+        settings = subprocess.run(
+            [*ssh, "-G", host], stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds
+        )
+    except OSError:  # `check_hosts` will say so.
+        return False
+    except subprocess.TimeoutExpired:
+        return True
+    return b"stricthostkeychecking true" in settings.stdout.splitlines()
+
+
+def command(hosts: list[str], port: int | None, identity: str | None, seconds: float) -> list[str]:
     try:
         words = shlex.split(os.environ.get("HOROSIGN_SSH_COMMAND", "")) or ["ssh"]
     except ValueError as error:
         raise Refusal(f"cannot read HOROSIGN_SSH_COMMAND: {error}") from None
     # Nobody can answer a prompt. A new host's key is recorded; a changed one is still refused.
-    words += ["-o", "BatchMode=yes", "-o", "StrictHostKeyChecking=accept-new"]
+    # An option here would override the user's configuration, so a stricter one is left in force.
+    is_openssh = os.path.basename(words[0]) == "ssh"
+    if not (is_openssh and any(_is_strict(words, host, seconds) for host in hosts)):
+        words += ["-o", "StrictHostKeyChecking=accept-new"]
+    words += ["-o", "BatchMode=yes"]
     words += ["-o", f"ConnectTimeout={math.ceil(seconds)}", "-o", "LogLevel=ERROR"]
     if port is not None:
         words += ["-p", str(port)]

@@ -1,6 +1,7 @@
 """What the launcher makes of its flags and hostfiles. Nothing is started here."""
 
 import shlex
+import shutil
 import sys
 from importlib.metadata import version
 
@@ -265,6 +266,15 @@ def test_hosts_that_cannot_be_honoured_are_refused_with_the_cause(refusal, listi
 def test_the_port_that_the_hosts_name_reaches_ssh():
     plan = _plan.make(_flags.parse(["-np", "2", "-H", "a port=23,b port=23", "true"]))
     assert (after(plan.ssh, "-p"), plan.ssh_hosts) == ("23", ["a", "b"])
+
+
+@pytest.mark.skipif(not shutil.which("ssh"), reason="needs ssh")
+@pytest.mark.parametrize(("host", "accepts_new"), [("guarded", False), ("other", True)])
+def test_a_users_strict_check_of_host_keys_stays_in_force(host, accepts_new, tmp_path, monkeypatch):
+    (tmp_path / "config").write_text("Host guarded\n  StrictHostKeyChecking yes\n")
+    monkeypatch.setenv("HOROSIGN_SSH_COMMAND", shlex.join(["ssh", "-F", str(tmp_path / "config")]))
+    plan = _plan.make(_flags.parse(["-np", "1", "-H", host, "true"]))
+    assert ("StrictHostKeyChecking=accept-new" in plan.ssh) is accepts_new
 
 
 def test_mpich_asks_slurm_only_for_other_hosts_and_shares_the_shells_cpus(fake_mpirun, monkeypatch):
