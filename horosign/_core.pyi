@@ -145,6 +145,8 @@ class Mesh:
     # learnt of it. Each rank learns by itself. A frozen rank, or one behind a cut link, is not
     # among them. Where only the connection between two living ranks broke, each lists the other.
     def dead(self) -> list[int]: ...
+    # Whether that rank's own goodbye has come from its `close`, which proves that it has gone.
+    def has_closed(self, rank: int, /) -> bool: ...
     # Delivers what has been sent and says goodbye, for 2 s at most. Call it before any exit, even
     # os._exit. With an `error` the peers take this for a death, and quote it. Only the first call
     # counts.

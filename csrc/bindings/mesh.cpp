@@ -58,6 +58,7 @@ void bind_mesh(py::module_& module) {
       .def("channel", &channel, without_gil)
       .def("revoke", &Mesh::revoke, without_gil)
       .def("dead", &Mesh::dead, without_gil)
+      .def("has_closed", &Mesh::has_closed, without_gil)
       .def("close", &Mesh::close, py::arg("error") = "", without_gil);
 }
 

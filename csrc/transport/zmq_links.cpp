@@ -20,6 +20,7 @@ struct FrameHeader {
 constexpr int64_t kMostFrameBytes = sizeof(FrameHeader) + kChunkBytes + 64;
 // For a goodbye to come in on the other connection, once the one that goes out has closed.
 constexpr std::chrono::seconds kGoodbyeTime{1};
+constexpr std::chrono::seconds kProbeInterval{1};
 constexpr size_t kMostGreetingsAtOnce = 1024, kMostPeersNamed = 8;
 // For whatever else the process opens. It is a usual limit.
 constexpr rlim_t kOtherDescriptors = 1024;
@@ -172,11 +173,10 @@ void Links::take(int from, std::string_view message) {
   if (frame.kind == Frame::Kind::Welcome) {
     peer.has_answered = true;
   } else if (frame.kind == Frame::Kind::Goodbye) {
-    tell_goodbye(from, "");
+    tell_goodbye(from, "", false);
     const bool is_death = !frame.body.empty();
-    end(from, is_death,
-        "it has closed its port " + peer.address +
-            (is_death ? ", because " + std::string(frame.body) : " and left the job"));
+    const std::string why = is_death ? ", because " + std::string(frame.body) : " and left the job";
+    end({from, is_death, "it has closed its port " + peer.address + why, frame.tag != 0});
   } else if (!sink_(from, frame)) {
     end_as_broken(from, "has carried a message that no rank sends");
   }
@@ -190,6 +190,19 @@ void Links::welcome(std::string_view route, std::string_view text) {
   send(from, {Frame::Kind::Welcome});
 }
 
+// A reset that answers a frame shows only when the next is sent, and a rank that waits for the
+// reply sends none. So another follows it. A repeated welcome means nothing to the peer.
+void Links::probe() {
+  if (now() - probed_at_ < kProbeInterval) return;
+  probed_at_ = now();
+  for (int rank = 0; rank < size(); ++rank) {
+    Peer& peer = peers_[rank];
+    if (peer.frames_probed == peer.frames_sent || peer.was_told_goodbye) continue;
+    send(rank, {Frame::Kind::Welcome});
+    peer.frames_probed = peer.frames_sent;
+  }
+}
+
 void Links::tend() {
   if (job_.empty()) return;
   listener_.admit(job_);
@@ -198,6 +211,7 @@ void Links::tend() {
     if (parts.empty()) break;
     welcome(parts.front().view(), parts.back().view());
   }
+  probe();
   std::vector<int> broken = dialer_.take_broken();
   for (int rank = 0; rank < size(); ++rank) {
     const Peer& peer = peers_[rank];
@@ -210,27 +224,28 @@ void Links::tend() {
   }
 }
 
-void Links::tell_goodbye(int peer, const std::string& error) {
+void Links::tell_goodbye(int peer, const std::string& error, bool is_closing) {
   if (std::exchange(peers_[peer].was_told_goodbye, true)) return;
-  send(peer, {Frame::Kind::Goodbye, 0, 0, std::string_view(error).substr(0, kChunkBytes)});
+  // Its tag says whether this rank closes all its links, or only gives up this one.
+  send(peer, {Frame::Kind::Goodbye, 0, is_closing, std::string_view(error).substr(0, kChunkBytes)});
 }
 
-void Links::end(int peer, bool is_death, const std::string& cause) {
-  peers_[peer].has_ended = true;
-  ends_.push_back({peer, is_death, cause});
-  dialer_.hang_up(peer);
+void Links::end(End how) {
+  peers_[how.peer].has_ended = true;
+  ends_.push_back(how);
+  dialer_.hang_up(how.peer);
 }
 
 void Links::end_as_broken(int peer, const std::string& what) {
   if (peers_[peer].has_ended) return;
   const std::string cause = "the connection to " + address(peer) + " " + what;
   // If it lives, it must not go on sending to a rank that no longer listens.
-  tell_goodbye(peer, cause);
-  end(peer, true, cause + "; check that host's log");
+  tell_goodbye(peer, cause, false);
+  end({peer, true, cause + "; check that host's log", false});
 }
 
 void Links::say_goodbye(const std::string& error) {
-  for (int peer = 0; peer < size(); ++peer) tell_goodbye(peer, error);
+  for (int peer = 0; peer < size(); ++peer) tell_goodbye(peer, error, true);
 }
 
 bool Links::awaits_goodbyes() const {

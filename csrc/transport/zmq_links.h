@@ -35,6 +35,7 @@ class Links {
     int peer;
     bool is_death;
     std::string cause;
+    bool has_closed;  // It has said so itself. A link that merely broke proves nothing.
   };
 
   Links(const std::string& library, const Endpoint& first, int last_port,
@@ -75,7 +76,7 @@ class Links {
     std::string route;  // The listener's name for its connection, once it has greeted.
     bool has_answered = false, has_ended = false, was_told_goodbye = false;
     std::optional<Time> unroutable_since;
-    uint32_t frames_sent = 0, frames_received = 0;
+    uint32_t frames_sent = 0, frames_received = 0, frames_probed = 0;
     uint64_t queued_bytes = 0;
     std::atomic<uint64_t> sent_bytes{0};  // Of those. libzmq's thread adds to it.
     Pacing pacing;
@@ -85,9 +86,10 @@ class Links {
 
   std::string greeting(int from, int to) const;
   void welcome(std::string_view route, std::string_view text);
+  void probe();
   void take(int from, std::string_view message);
-  void tell_goodbye(int peer, const std::string& error);
-  void end(int peer, bool is_death, const std::string& cause);
+  void tell_goodbye(int peer, const std::string& error, bool is_closing);
+  void end(End how);
   void end_as_broken(int peer, const std::string& what);
 
   Sink sink_;
@@ -95,6 +97,7 @@ class Links {
   int rank_ = 0;
   std::deque<Peer> peers_;  // By rank. Before the context, whose thread counts in them.
   std::vector<End> ends_;
+  Time probed_at_ = now();
   const std::shared_ptr<Pool> pool_ = Pool::on_host();
   Context context_;
   Listener listener_;

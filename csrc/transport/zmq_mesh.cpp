@@ -157,6 +157,13 @@ std::vector<int> Mesh::dead() {
   return board_ ? dead_among(board_->links.ends()) : dead_;
 }
 
+bool Mesh::has_closed(int rank) {
+  const Lock held = lock();
+  const std::vector<Links::End>& ends = board_with(rank).links.ends();
+  return std::any_of(ends.begin(), ends.end(),
+                     [&](const Links::End& end) { return end.peer == rank && end.has_closed; });
+}
+
 void Mesh::close(const std::string& error) {
   if (is_in_child()) return;
   Lock held(mutex_);

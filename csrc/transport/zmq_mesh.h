@@ -37,6 +37,7 @@ class Mesh : public std::enable_shared_from_this<Mesh> {
   void revoke(uint64_t number, const std::string& reason);
 
   std::vector<int> dead();
+  bool has_closed(int rank);
   void close(const std::string& error);
 
  private:

@@ -69,12 +69,6 @@ def _broadcast(
     return _content(from_root(buffer) if length else buffer, root_rank, "a broadcast")
 
 
-def broadcast_pickle(
-    pickled: Callable[[], bytes], root_rank: int, name: Name, process_set: ProcessSet
-) -> bytes:
-    return bytes(_broadcast(pickled, root_rank, name, process_set))
-
-
 def _allgather(
     packed: Callable[[], bytes],
     read: Callable[[Any], Any],

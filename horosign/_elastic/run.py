@@ -48,6 +48,8 @@ def run(
     `HorosignError` it builds the engine again, restores the state, calls `state.on_reset()` and
     starts over; with HOROSIGN_MIN_NP (`--min-np`) that is without the ranks that have died, so
     `rank()` and `size()` may change. `HostsUpdatedInterrupt` does the same without the restore.
+    Where a death cannot be told from a cut network, only a majority goes on, or the half that has
+    rank 0. The other ranks raise `RankLostError`.
 
     `MismatchError` and `NonFiniteError` pass through, and so does the third failure with neither
     a commit nor a lost rank in between. Past HOROSIGN_RESET_LIMIT it raises `RuntimeError`.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from horosign import _torch
-from horosign._collectives.objects import broadcast_object
+from horosign._collectives.objects import broadcast_object, broadcast_plain
 from horosign._elastic.progress import Progress, deferred_schedule
 from horosign._elastic.sampler import ElasticSampler
 from horosign._elastic.state import Keeper, ObjectState
@@ -68,7 +68,7 @@ class _OptimizerKeeper(Keeper):
         broadcast_optimizer_state(self.kept, root_rank=0)
         for parameter in unset:  # Zeros would let weight decay move a parameter that is not used.
             parameter.grad = None
-        self._load_counts(from_root(self._counts()))
+        self._load_counts(broadcast_plain(self._counts(), "the counts of an elastic state"))
 
 
 class TorchState(ObjectState):

@@ -8,7 +8,7 @@ import fcntl
 import ipaddress
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from horosign._errors import HorosignError
@@ -37,10 +37,10 @@ def is_loopback(host: str) -> bool:
     return host == "localhost" if address is None else address.is_loopback
 
 
-def crosses_internet(hosts: Iterable[str]) -> bool:
-    """Whether the links between ranks at these addresses, one for each host, may be public."""
-    addresses = set(map(parsed, hosts))
-    return len(addresses) > 1 and any(each is not None and each.is_global for each in addresses)
+def public_among(hosts: Sequence[str]) -> list[str]:
+    """The public addresses that links between `hosts` use. Two hosts may be mapped to one."""
+    public = {host for host in hosts if (address := parsed(host)) and address.is_global}
+    return sorted(public) if len(hosts) > 1 else []
 
 
 def source_for(host: str) -> str | None:

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from horosign import _core, _log
+from horosign import _core
 from horosign._errors import HorosignError, MismatchError, RankLostError
 from horosign._job import addresses
 from horosign._job.addresses import Endpoint
+from horosign._job.quorum import Standing
 from horosign._job.settings import SECRET, Settings
 from horosign._job.store import Store
 
@@ -34,6 +35,7 @@ class Listener(NamedTuple):
     port: str = ""
     outer_host: str = ""
     outer_port: str = ""
+    has_secret: str = ""  # "yes", or empty.
     error: str = ""
 
 
@@ -42,6 +44,7 @@ class Links(NamedTuple):
     own: Presence
     peers: list[Endpoint]  # As this rank reaches them.
     trusts_peers: bool  # Whether they have shown the secret, or are all on this host.
+    standing: Standing  # By the ranks of the mesh.
 
 
 def connect(store: Store, ranks: Sequence[int], settings: Settings) -> Links:
@@ -67,23 +70,35 @@ def connect(store: Store, ranks: Sequence[int], settings: Settings) -> Links:
         if len(listeners) != len(ranks):
             raise RankLostError("the store lists other ranks than the job has; use another port")
         peers = [_endpoint(own, *each) for each in zip(ranks, everyone, listeners, strict=True)]
+        _refuse_public_links(ranks, everyone, listeners, store.rank)
         mesh.connect(job, position, peers, seconds)
     except BaseException as error:
         mesh.close(f"{type(error).__name__}: {error}")
         if isinstance(error, _core.LinkError):
             raise RankLostError(". ".join(str(error).splitlines())) from None
         raise
-    is_exposed = SECRET not in os.environ and addresses.crosses_internet(
-        {p.network: each.outer_host for p, each in zip(everyone, listeners, strict=True)}.values()
-    )
-    if is_exposed and position == 0 and settings.log_warnings:
-        _log.warn_here(
-            "horosign: this job runs between public addresses with no secret, so anyone on the way "
-            f"can read it, and run code on its hosts; set {SECRET} to one long random text on all"
-        )
     # A stranger can claim this host's name in the store, but cannot listen at its address.
     is_one_host = set(everyone) == {own} and all(addresses.is_ours(peer.host) for peer in peers)
-    return Links(mesh, own, peers, SECRET in os.environ or is_one_host)
+    return Links(
+        mesh, own, peers, SECRET in os.environ or is_one_host, Standing([*range(len(ranks))])
+    )
+
+
+def _refuse_public_links(
+    ranks: Sequence[int], everyone: Sequence[Presence], listeners: Sequence[Listener], own: int
+) -> None:
+    """Before any link is made. A rank that has a secret names the one that lacks it."""
+    hosts = {(p.network, each.outer_host) for p, each in zip(everyone, listeners, strict=True)}
+    public = addresses.public_among([address for _, address in hosts])
+    lacking = [rank for rank, each in zip(ranks, listeners, strict=True) if not each.has_secret]
+    if SECRET not in os.environ:  # What the store says of this rank is not to be trusted.
+        lacking.insert(0, own)
+    if public and lacking:
+        raise HorosignError(
+            f"this job would run over the public address {public[0]}, and rank {lacking[0]} has no "
+            f"secret, so anyone on the way could read it or join in; set {SECRET} to one long "
+            "random text on all hosts"
+        )
 
 
 def host_names(everyone: Sequence[Presence]) -> list[str]:
@@ -150,7 +165,8 @@ def _listen(
         outer_host = addresses.resolved(settings.address, prefers_ipv6=":" in host)
     mesh = _core.Mesh(library, host, settings.ports, _keys(job))
     shift = settings.outer_port and settings.outer_port - settings.ports[0]
-    return mesh, Listener(host, str(mesh.port()), outer_host, str(mesh.port() + shift))
+    port, has_secret = mesh.port(), "yes" if SECRET in os.environ else ""
+    return mesh, Listener(host, str(port), outer_host, str(port + shift), has_secret)
 
 
 def _endpoint(own: Presence, rank: int, theirs: Presence, listener: Listener) -> Endpoint:

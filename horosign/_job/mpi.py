@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import array
 import atexit
 import contextlib
 import faulthandler
+import io
+import itertools
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -15,13 +19,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from horosign import _core
 from horosign._errors import HorosignError, RankLostError
+from horosign._job import quorum
 from horosign._job.bootstrap import CLEANUP_SECONDS, listed_ranks
+from horosign._job.processes import has_ended, own_process
+from horosign._job.quorum import Standing
 from horosign._job.settings import Settings
 from horosignrun import _stages
 from horosignrun._launched import announced
 
 if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
+    from mpi4py.MPI import Intracomm, Request
 
 # A program that prints the world's size, the thread level and the library. It needs no torch.
 PROBE = r"""
@@ -35,9 +42,11 @@ print("probe", MPI.COMM_WORLD.size, level, library, sep="|")
 # MPI may fail an operation a moment before it can say whose death was the cause.
 _NEWS_SECONDS = 1.0
 _ABORT_SECONDS = 3
+_GOODBYE_SECONDS = 0.5
 
 _finalizes = False  # Whether it was `start` that imported MPI.
 _world: MpiBootstrap | None = None
+_goodbyes: _Goodbyes | None = None  # Of the group whose engine runs.
 _pid = os.getpid()  # Of the rank, and not of a forked child.
 
 
@@ -101,6 +110,7 @@ class MpiBootstrap:
 
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
         self.survives_deaths = _has_ulfm()
+        self._whole: MpiGroup | None = None  # The first group that was made of all ranks.
 
         def on_finalize(*_: object) -> None:
             _tell_of_exit()
@@ -119,7 +129,10 @@ class MpiBootstrap:
                 return MpiGroup(comm.Dup())
         if not (ranks := listed_ranks(comm, self.rank, self.size)):
             with _stage(_stages.CONNECTING):
-                return MpiGroup(_copy(world, drops_dead=self.survives_deaths))
+                if self.survives_deaths and self._whole is not None:
+                    return self._whole.among_survivors(world)
+                self._whole = MpiGroup(_copy(world, drops_dead=self.survives_deaths))
+                return self._whole
         with _stage(_stages.CONNECTING, ranks):
             return MpiGroup(world.Create_group(world.group.Incl(ranks)))
 
@@ -127,6 +140,7 @@ class MpiBootstrap:
         from mpi4py import MPI
 
         if not MPI.Is_finalized():
+            _say_goodbye()
             # Survivors are told only of a death by signal. horosignrun makes one of any status.
             by_signal = self.survives_deaths and not _stages.are_heard()
             _core.exit_after_python(-signal.SIGKILL if by_signal else status, CLEANUP_SECONDS)
@@ -135,6 +149,7 @@ class MpiBootstrap:
         from mpi4py import MPI
 
         if self.survives_deaths:
+            _say_goodbye()
             # The survivors are told of a death by signal, and of no other.
             os.kill(os.getpid(), signal.SIGKILL)
         if not MPI.Is_finalized():
@@ -157,27 +172,106 @@ class MpiBootstrap:
             MPI.Finalize()
 
 
+class _LiteralReader(pickle.Unpickler):
+    """Reads numbers, strings and containers. With no class or function, nothing can be called."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise HorosignError(
+            f"a rank sent {module}.{name} to init(), which takes only numbers and strings; see "
+            "that all ranks call init() at the same point, with process sets of Python's integers"
+        )
+
+
+class _Goodbyes:
+    """ULFM takes a broken connection for a death too. A rank's own word tells the two apart."""
+
+    def __init__(self, comm: Intracomm) -> None:
+        self._comm = comm.Dup()  # It is never revoked.
+        others = (rank for rank in range(comm.size) if rank != comm.rank)
+        self._awaited = {rank: self._comm.Irecv(bytearray(), rank) for rank in others}
+
+    def say(self) -> None:
+        from mpi4py import MPI
+
+        sent: list[Request] = []
+        for rank in self._awaited:
+            with contextlib.suppress(MPI.Exception):  # That rank has died too.
+                sent.append(self._comm.Issend(b"", rank))
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        for request in sent:
+            with contextlib.suppress(MPI.Exception):
+                while not request.Test() and time.monotonic() < deadline:
+                    time.sleep(0.001)
+
+    def collect(self) -> list[int]:
+        """The ranks that have said goodbye. No more are awaited."""
+        from mpi4py import MPI
+
+        heard = []
+        while self._awaited:
+            rank, request = self._awaited.popitem()
+            with contextlib.suppress(MPI.Exception):  # That rank has gone without a word.
+                if request.Test():
+                    heard.append(rank)
+                else:
+                    request.Cancel()
+                    request.Free()
+        return heard
+
+    def close(self) -> None:
+        self.collect()
+        self._comm.Free()
+
+
+def _say_goodbye() -> None:
+    from mpi4py import MPI
+
+    if _goodbyes is not None and not MPI.Is_finalized() and serves_all_threads():
+        _goodbyes.say()
+
+
 class MpiGroup:
     explains_deaths = False
     trusts_peers = True  # The launcher has started them all, and no other can ask to join.
 
-    def __init__(self, comm: Intracomm) -> None:
+    def __init__(self, comm: Intracomm, standing: Standing | None = None) -> None:
+        from mpi4py import MPI
+
         self._comm = comm  # Our own, so its messages never meet the script's.
         self._inner: Intracomm | None = None
+        self._goodbyes: _Goodbyes | None = None
         self.rank, self.size = comm.rank, comm.size
+        self._members = comm.group.Translate_ranks(None, MPI.COMM_WORLD.group)
+        self._standing = standing or Standing(self._members)  # By the ranks of the world.
 
     def hosts(self) -> list[str]:
         return self.exchange(socket.gethostname())
 
     def exchange(self, value: object) -> list[Any]:
+        from mpi4py import MPI
+
+        # These are the calls and bytes of mpi4py's `allgather`, which every release understands, so
+        # ranks of different versions get as far as comparing those.
+        own, lengths = pickle.dumps(value), array.array("i", [0] * self.size)
         with _deaths_raised():
-            return self._comm.allgather(value)
+            self._comm.Allgather([array.array("i", [len(own)]), MPI.INT], [lengths, MPI.INT])
+            joined = bytearray(sum(lengths))
+            self._comm.Allgatherv([own, MPI.BYTE], [joined, list(lengths), MPI.BYTE])
+        spans = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+        return [_LiteralReader(io.BytesIO(joined[start:end])).load() for start, end in spans]
 
     def ranks_of(self, comm: Intracomm) -> list[int]:
         return sorted(comm.group.Translate_ranks(None, self._comm.group)) if comm else []
 
     def transport(self) -> dict[str, Any]:
+        global _goodbyes
         with _deaths_raised():
+            if _has_ulfm():
+                namespace, own_pid = own_process()
+                place = socket.gethostname(), namespace
+                everyones = zip(self._members, self.exchange((place, own_pid)), strict=True)
+                self._standing.neighbours = {m: pid for m, (at, pid) in everyones if at == place}
+                _goodbyes = self._goodbyes = _Goodbyes(self._comm)
             self._inner = self._comm.Dup()  # Now, while no engine calls MPI and all are here.
             self._comm.Barrier()
         return _handles(self._comm)
@@ -198,10 +292,47 @@ class MpiGroup:
         for broken in (self._comm, self._inner) if drops_dead and is_broken else ():
             if broken is not None:
                 broken.Revoke()
-        comm = _copy(self._comm, drops_dead=drops_dead)
-        return MpiGroup(comm), self.ranks_of(comm)
+        if drops_dead:
+            group = self.among_survivors(self._comm)
+        else:
+            group = MpiGroup(self._comm.Dup(), self._standing)
+        return group, self.ranks_of(group._comm)
+
+    def among_survivors(self, comm: Intracomm) -> MpiGroup:
+        """A group of those in `comm` that live. Raises if others may be going on without them."""
+        global _goodbyes
+        _goodbyes = None  # From here on this rank may be counted, which no goodbye can undo.
+        standing, stopped = self._standing, set[int]()
+        if standing.refusal:
+            raise RankLostError(standing.refusal)
+        while True:
+            group = MpiGroup(comm := _copy(comm, drops_dead=True), standing)
+            if self._goodbyes is not None:
+                stopped.update(self._members[rank] for rank in self._goodbyes.collect())
+            lost = [member for member in standing.members if member not in group._members]
+            pids = standing.neighbours
+            stopped.update(member for member in lost if member in pids and has_ended(pids[member]))
+            try:
+                stopped.update(*group.exchange(sorted(stopped)))
+                break
+            except RankLostError:
+                comm.Revoke()  # Those that did not notice come back through the fault.
+        place = standing.members.index
+        part = [place(member) for member in standing.members if member not in lost]
+        rivals = [place(member) for member in lost if member not in stopped]
+        if not part or not quorum.has_quorum(part, rivals):
+            names = [f"rank {rival}" for rival in rivals]
+            error = quorum.refusal(f"rank {self.rank} on {socket.gethostname()}", part, names)
+            standing.refusal = str(error)
+            raise error
+        standing.members = group._members
+        return group
 
     def close(self) -> None:
+        global _goodbyes
+        if self._goodbyes is not None:
+            _goodbyes, closing, self._goodbyes = None, self._goodbyes, None
+            closing.close()
         self._comm.Free()
         if self._inner is not None:
             self._inner.Free()

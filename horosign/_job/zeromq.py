@@ -11,10 +11,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from horosign import _core
-from horosign._errors import HorosignError, RankLostError
-from horosign._job import links
+from horosign._errors import RankLostError
+from horosign._job import links, quorum
 from horosign._job.bootstrap import CLEANUP_SECONDS, listed_ranks
 from horosign._job.links import Links, Presence
+from horosign._job.processes import own_process
+from horosign._job.roll_call import RollCall
 from horosign._job.settings import Settings
 from horosign._job.store import Store
 
@@ -46,10 +48,13 @@ class ZmqBootstrap:
         if is_new:
             self._links[ranks] = links.connect(self._store, ranks, settings)
         self._inits[ranks] += 1
+        standing = self._links[ranks].standing
+        if standing.refusal:
+            raise RankLostError(standing.refusal)
         group = ZmqGroup(
             self._links[ranks],
             f"init {self._inits[ranks]}",
-            range(len(ranks)),
+            standing.members if self.survives_deaths else range(len(ranks)),
             ranks.index(self.rank),
             settings.timeout_seconds,
         )
@@ -110,7 +115,10 @@ class ZmqGroup:
         raise ValueError(_NO_COMMUNICATORS)
 
     def transport(self) -> _core.Channel:
-        self.exchange(None)
+        namespace, own_pid = own_process()
+        place = [*self._links.own, namespace]
+        everyones = zip(self._members, self.exchange([place, own_pid]), strict=True)
+        self._links.standing.neighbours = {m: pid for m, (at, pid) in everyones if at == place}
         return self._mesh.channel(self._number, self._members)
 
     def inner_transport(self) -> _core.Channel:
@@ -125,33 +133,51 @@ class ZmqGroup:
             lost = ", ".join(self._who(self._members[rank]) for rank in self.dead_ranks())
             self._mesh.revoke(self._number, f"{self._who(self._own)} has lost {lost or 'a rank'}")
             self._tell(f"{self._number} values", _REVOKED)
-        gone = self._agree_on_the_dead() if drops_dead else []
-        kept = [rank for rank, member in enumerate(self._members) if member not in gone]
-        members = [self._members[rank] for rank in kept]
+        members = self._survivors() if drops_dead else self._members
+        kept = [self._members.index(member) for member in members]
         name = f"{members} after {self._number}"
         return ZmqGroup(self._links, name, members, self._own, self._seconds), kept
 
     def close(self) -> None:
         """The mesh serves the next group too."""
 
-    def _agree_on_the_dead(self) -> list[int]:
+    def _survivors(self) -> list[int]:
+        """The members with which this rank goes on. Raises if others may be going on without it."""
+        standing, deadline = self._links.standing, time.monotonic() + self._seconds
+        if standing.refusal:
+            raise RankLostError(standing.refusal)
+        roll_call = RollCall(self._links, self._number, self._members)
+        roll_call.report_deaths()
+        gone = self._agree_on_the_dead(deadline)
+        if self._own in gone:
+            roll_call.stay_out()
+            standing.refusal = (
+                f"the connection between {self._who(self._own)} and another rank broke, and the "
+                "rest may go on without either; check the network"
+            )
+            raise RankLostError(standing.refusal)
+        part = [member for member in self._members if member not in gone]
+        present, rivals = roll_call.count(part, deadline)
+        if not quorum.has_quorum(present, rivals):
+            error = quorum.refusal(self._who(self._own), present, list(map(self._who, rivals)))
+            standing.refusal = str(error)
+            raise error
+        standing.members = part
+        return part
+
+    def _agree_on_the_dead(self, deadline: float) -> list[int]:
         """Pass on who is gone, round after round, until all have said the same.
 
         A rank that dies in the middle of a round may have been heard by only some, who are then
         done while others are not. So whoever is done says so, and its list holds for all.
         Only the two ends know of a broken connection, and they tell of it in the second round.
         """
-        topic, deadline = f"{self._number} deaths", time.monotonic() + self._seconds
+        topic = f"{self._number} deaths"
         gone: list[int] = []
         is_first, is_final = True, False
         while True:
             self._tell(topic, json.dumps([gone, is_final]).encode())
-            if self._own in gone:
-                raise HorosignError(
-                    f"the connection between {self._who(self._own)} and another rank broke, and "
-                    "the rest go on without either; check the network"
-                )
-            if is_final:
+            if is_final or self._own in gone:
                 return gone
             heard = []
             for member in (member for member in self._members if member not in gone):

@@ -48,7 +48,7 @@ import os, signal, torch, horosign as hs
 
 @hs.elastic.run
 def train(state):
-    while hs.size() > 2:
+    while hs.size() > 3:
         hs.barrier()
         if os.environ["RANK"] == "0":
             os.kill(os.getpid(), signal.SIGKILL)
@@ -58,7 +58,7 @@ def train(state):
 hs.init()
 left = train(hs.elastic.TorchState())
 if hs.rank() == 0:
-    print("ended:", hs.size(), *left, flush=True)
+    print("ended:", hs.size(), left[0], left[-1], flush=True)
 """
 
 
@@ -132,11 +132,13 @@ def test_a_job_that_comes_back_with_one_host_more_trains_on(hosts, tmp_path):
 
 def test_one_host_goes_on_when_torchrun_has_ended_the_other_and_the_store(hosts, tmp_path):
     (tmp_path / "train.py").write_text(SHRINKING)
-    place = ["--nnodes", 2, "--nproc-per-node", 2, "--master-addr", "host0", "--node-rank"]
+    place = ["--nnodes", 2, "--master-addr", "host0", "--node-rank"]
+    # The second host has a majority, as torchrun may end the witness of the kill before it speaks.
+    small, large = ([*place, node, "--nproc-per-node", 2 + node, "train.py"] for node in (0, 1))
     with (
-        torchruns.agent(hosts[0], tmp_path, *place, 0, "train.py", HOROSIGN_MIN_NP="2") as first,
-        torchruns.agent(hosts[1], tmp_path, *place, 1, "train.py", HOROSIGN_MIN_NP="2") as second,
+        torchruns.agent(hosts[0], tmp_path, *small, HOROSIGN_MIN_NP="3") as first,
+        torchruns.agent(hosts[1], tmp_path, *large, HOROSIGN_MIN_NP="3") as second,
     ):
         statuses = [first.wait(LIMIT_SECONDS), second.wait(LIMIT_SECONDS)]
     output = (tmp_path / "host1").read_text()
-    assert statuses == [1, 0] and ending(output) == ["2", "2.0", "3.0"], output
+    assert statuses == [1, 0] and ending(output) == ["3", "2.0", "4.0"], output

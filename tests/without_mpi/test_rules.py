@@ -1,6 +1,6 @@
 """Which transport and address, when to warn, and whom to drop. Nothing here sends a packet."""
 
-import itertools
+import contextlib
 import os
 import queue
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +11,7 @@ from horosign import HorosignError, _core
 from horosign._job import addresses, links
 from horosign._job.choice import transport_for
 from horosign._job.links import Presence
+from horosign._job.quorum import Standing
 from horosign._job.settings import read_settings
 from horosign._job.zeromq import ZmqGroup
 
@@ -55,20 +56,21 @@ def test_the_transport_follows_the_launcher(monkeypatch, variables, wanted):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "warns"),
+    ("hosts", "is_public"),
     [
         ("11.0.0.1 12.0.0.1", True),
         ("10.0.0.1 11.0.0.1", True),
         ("2a00::1 2a00::2", True),
         ("::ffff:11.0.0.1 10.0.0.1", True),
+        ("11.0.0.1 11.0.0.1", True),  # Two hosts behind one gateway.
         ("11.0.0.1", False),
         ("10.0.0.1 172.16.0.1 192.168.0.1 127.0.0.1", False),
         ("100.64.0.1 100.100.0.2", False),  # As a VPN hands them out.
         ("fd00::1 fd00::2 ::ffff:10.0.0.1", False),
     ],
 )
-def test_only_links_to_a_public_address_deserve_the_warning(hosts, warns):
-    assert addresses.crosses_internet(hosts.split()) is warns
+def test_only_links_to_a_public_address_need_a_secret(hosts, is_public):
+    assert bool(addresses.public_among(hosts.split())) is is_public
 
 
 def test_hosts_that_share_a_name_get_numbers():
@@ -113,20 +115,28 @@ class MeshOfQueues:
         self._own, self._queues = own, queues
 
     def send(self, to, topic, value):
-        self._queues[self._own, to].put(value)
+        self._queue(self._own, to, topic).put(value)
 
     def receive(self, sender, topic, timeout):
         if {sender, self._own} == {0, 1}:
             raise _core.LinkError(f"rank {sender} is lost")
-        return self._queues[sender, self._own].get(timeout=timeout)
+        with contextlib.suppress(queue.Empty):
+            return self._queue(sender, self._own, topic).get(timeout=timeout)
+
+    def has_closed(self, rank):
+        return False
+
+    def _queue(self, *key):
+        return self._queues.setdefault(key, queue.Queue())
 
 
 @pytest.mark.parametrize("size", [3, 5])
 def test_two_living_ranks_whose_connection_has_broken_are_both_dropped(size):
-    queues = {pair: queue.Queue() for pair in itertools.product(range(size), repeat=2)}
+    queues = {}
 
     def kept_by(own):
-        own_links = links.Links(MeshOfQueues(own, queues), None, ["here"] * size)
+        mesh, standing = MeshOfQueues(own, queues), Standing(list(range(size)))
+        own_links = links.Links(mesh, None, ["here"] * size, True, standing)
         group = ZmqGroup(own_links, "init 1", range(size), own, 10)
         try:
             return group.regroup(drops_dead=True, is_broken=False)[1]

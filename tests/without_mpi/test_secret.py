@@ -106,3 +106,26 @@ def test_strangers_at_a_ranks_port_neither_stop_the_job_nor_grow_it(job, secret)
         assert resident_mb(ranks[1]) < before + 20
         job.release()
         assert [rank.succeeds() for rank in ranks] == ["up\n"] * 2
+
+
+@pytest.mark.parametrize(
+    "secrets",
+    [
+        (None, None),
+        pytest.param(("sesame", None), marks=pytest.mark.long),
+        pytest.param(("sesame", "sesame"), marks=pytest.mark.long),
+    ],
+)
+def test_a_job_between_public_addresses_needs_a_secret(job, hosts, secrets):
+    ranks = []
+    for rank, (host, secret) in enumerate(zip(hosts, secrets, strict=True)):
+        label = f"11.0.0.{rank + 1}"  # Inside a namespace that has no way out.
+        host.shell(f"ip address add {label}/24 dev eth0")
+        ranks.append(
+            job.rank(TELL, rank, 2, host, HOROSIGN_INTERFACE=label, HOROSIGN_SECRET=secret)
+        )
+    for rank in ranks:
+        if all(secrets):
+            rank.succeeds()
+        else:
+            assert "public address 11.0.0.1" in rank.fails() and "HOROSIGN_SECRET" in rank.fails()
