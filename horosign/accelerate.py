@@ -18,13 +18,14 @@ import numpy as np
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import recursively_apply
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from horosign._errors import HorosignError
 from horosign._frameworks import joining, private, rank_files, streams
 from horosign._frameworks.points import Kind, Point
 from horosign._frameworks.team import Team, take_options
 from horosign._job import reports, session
+from horosign._training import hooks
 from horosign._training.wrapper import setting
 
 __all__ = ["Accelerator"]
@@ -105,6 +106,8 @@ class _Passes:
             team.points.flush_if_outstanding(name)
         elif not is_training and team.has_schedule:
             team.points.meet(Point(name, Kind.PASSING))
+        if (stream := streams.stream_of(self._loader)) is not None:
+            stream.evaluates = stream.is_held_out or not is_training
         type(self._loader).begin(self._loader)
 
     def before_batch(self, method: str, *args: Any) -> Any:
@@ -135,7 +138,7 @@ class Accelerator(accelerate.Accelerator):
     def _take_charge(self, options: dict[str, Any]) -> None:
         joining.require_same_job("Accelerate", self.process_index, self.num_processes)
         self._team = Team(options)
-        self._reads_streams_locally = True
+        self._holds_out = False  # Whether a stream that is prepared now is one to evaluate on.
         self._gathers_alone = self._is_trainers = self._hears_sigterm = False
         self._loaded_from = ""
         self.register_save_state_pre_hook(self._save_own_part)
@@ -173,16 +176,17 @@ class Accelerator(accelerate.Accelerator):
                 scheduler.optimizer = wrapper
         return super().prepare_scheduler(scheduler)
 
-    def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
-        config, chosen = self.dataloader_config, self.dataloader_config.dispatch_batches
-        is_new = not isinstance(data_loader, accelerate.data_loader.DataLoaderStateMixin)
-        is_stream = is_new and isinstance(data_loader.dataset, IterableDataset)
-        if is_stream and chosen is None and self._reads_streams_locally and self.num_processes > 1:
-            data_loader, chosen = streams.on_stream(data_loader), False
-        with setting(config, "dispatch_batches", chosen):
-            prepared = super().prepare_data_loader(data_loader, *args, **kwargs)
-        if isinstance(data_loader.dataset, streams.Stream) and data_loader.batch_size is None:
-            prepared.dataset.batch_size = 1  # Each of its items is a whole batch.
+    def prepare_data_loader(
+        self,
+        data_loader: DataLoader[Any],
+        device_placement: bool | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if streams.takes(self, data_loader):
+            prepared = streams.prepare(self, data_loader, self._holds_out, device_placement)
+        else:
+            prepared = super().prepare_data_loader(data_loader, device_placement, *args, **kwargs)
         _Passes(self._team, prepared, self._is_trainers)
         return prepared
 
@@ -213,6 +217,11 @@ class Accelerator(accelerate.Accelerator):
             signal.signal(signal.SIGTERM, handle)
             self._hears_sigterm = True
         return bool(self.sync_gradients and self._team.points.signals())
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        super().backward(loss, **kwargs)
+        if kwargs.get("inputs") is None:
+            hooks.after_training_loss()
 
     def no_sync(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
         return self._team.no_sync()
@@ -246,8 +255,9 @@ class Accelerator(accelerate.Accelerator):
         if self._gathers_alone and not use_gather_object:
             with contextlib.suppress(TypeError):  # Anything but tensors is gathered after all.
                 return recursively_apply(self._as_if_gathered, input_data, error_on_other_type=True)
-        streams.note_remainder(self.gradient_state.active_dataloader)
-        return super().gather_for_metrics(input_data, use_gather_object)
+        stock = functools.partial(super().gather_for_metrics, input_data, use_gather_object)
+        loader = self.gradient_state.active_dataloader
+        return streams.gather(loader, input_data, use_gather_object, stock)
 
     def log(self, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         metrics = self._team.metrics() if self.is_main_process and self.trackers else {}

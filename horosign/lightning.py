@@ -16,16 +16,18 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveragi
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import MPIEnvironment, TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
+from torch.utils.data import IterableDataset
 
 from horosign._collectives.checksums import checksums
 from horosign._collectives.objects import allgather_object, broadcast_object
 from horosign._errors import MismatchError
-from horosign._frameworks import joining, lightning_loops, private, rank_files
+from horosign._frameworks import ends, joining, lightning_loops, private, rank_files, step_numbers
 from horosign._frameworks.points import Point
 from horosign._frameworks.team import Team, take_options
 from horosign._job import lifecycle, queries
 from horosign._job.reports import digest
 from horosign._state.together import together
+from horosign._training import hooks
 from horosign._training.wrapper import setting
 from horosignrun import _launched
 
@@ -68,6 +70,7 @@ class _Steward(Callback):
     """The first callback. A strategy's own hooks run only after the user's."""
 
     def on_train_batch_end(self, trainer: Any, *_: object) -> None:
+        trainer.strategy._numbers.after_batch(trainer, trainer.strategy._may_be_uneven)
         trainer.strategy._log_metrics(trainer, least_steps=trainer.log_every_n_steps)
 
     def on_train_epoch_start(self, trainer: Any, _: object) -> None:
@@ -79,6 +82,7 @@ class _Steward(Callback):
     def on_train_epoch_end(self, trainer: Any, _: object) -> None:
         if trainer.strategy._may_be_uneven:  # Before any hook waits for a rank that still steps.
             trainer.strategy._settle("the end of an epoch")
+            trainer.strategy._numbers.catch_up()
 
     def on_validation_start(self, trainer: Any, _: object) -> None:
         trainer.strategy._settle("an evaluation")
@@ -131,6 +135,7 @@ class HorosignStrategy(DDPStrategy):
         self._writes = False  # Whether this rank is the first on its disk.
         self._removed: list[str] = []
         self._step_logged = 0
+        self._numbers = step_numbers.StepNumbers(self._team)
         self._may_be_uneven = False  # Whether ranks may end an epoch at different steps.
         self._loaded_from = ""
         self._paths: dict[str, str] = {}  # Rank 0's name for each checkpoint, by this rank's.
@@ -160,6 +165,7 @@ class HorosignStrategy(DDPStrategy):
         lightning_loops.take_charge(trainer)
         if trainer.state.fn == "fit":
             self._team.clear()
+            self._numbers = step_numbers.StepNumbers(self._team)
             self._team.points.is_idle = True
             super().setup(trainer)
         else:  # DDP's would broadcast every weight.
@@ -225,6 +231,16 @@ class HorosignStrategy(DDPStrategy):
                     callback._swap_models(module)
                     self._settle("a swap for the average of the weights")
 
+    def process_dataloader(self, dataloader: object) -> object:
+        trainer = self.lightning_module.trainer
+        is_stream = isinstance(getattr(dataloader, "dataset", None), IterableDataset)
+        may_be_uneven = trainer.max_steps == -1 and ends.steps_may_differ(self._team)
+        evens = is_stream and trainer.training and self.world_size > 1 and not may_be_uneven
+        return ends.Evened.of(dataloader) if evens else dataloader
+
+    def post_backward(self, closure_loss: torch.Tensor) -> None:
+        hooks.after_training_loss()
+
     def block_backward_sync(self) -> Any:
         return self._team.no_sync()
 
@@ -240,8 +256,11 @@ class HorosignStrategy(DDPStrategy):
         return trainer.training and not is_watched and not self._team.is_dense
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self._logs_alone(sys._getframe(1)):  # Or each step would wait for all ranks.
-            return tensor * self.world_size if reduce_op == "sum" else tensor
+        caller = sys._getframe(1)
+        # Lightning would have each step wait for all ranks.
+        if reduce_op in step_numbers.OPS and self._logs_alone(caller):
+            name, weight = caller.f_locals["self"].meta.name, caller.f_locals["batch_size"]
+            return self._numbers.note(name, tensor, weight, reduce_op)
         return super().reduce(tensor, group, reduce_op)
 
     def optimizer_step(

@@ -14,15 +14,13 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from horosign import _log
 from horosign._collectives.objects import allgather_object
-from horosign._collectives.options import MajorityVote
-from horosign._frameworks import joining, private, rank_files
+from horosign._frameworks import joining, private, rank_files, streams, trainer_optimizer
 from horosign._frameworks.points import Point
 from horosign._frameworks.team import take_options
+from horosign._frameworks.trainer_loss import LoggedLoss
 from horosign._job import queries
-from horosign._training.schedules.choices import Local
 from horosign._training.wrapper import setting
 from horosign.accelerate import Accelerator, _refuse_rivals
-from horosign.optim import SignAdamW
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -71,9 +69,9 @@ class TrainerMixin:
     >>> class Tuner(horosign.transformers.TrainerMixin, trl.SFTTrainer): ...
     >>> Tuner(model, args, train_dataset=dataset, schedule=hs.Local(16)).train()
 
-    It takes `DistributedOptimizer`'s keywords too, and calls `hs.init()`. Given no optimizer, it
-    makes a `SignAdamW` from the arguments; under `Local` or an `op` that does not vote, the one
-    that they name. Raises `ValueError` for DeepSpeed and FSDP. docs/frameworks.md has the rest.
+    It takes `DistributedOptimizer`'s keywords too, and calls `hs.init()`. Where the arguments name
+    AdamW, it makes a `SignAdamW`, except under `Local` or an `op` that does not vote. It keeps any
+    other optimizer. Raises `ValueError` for DeepSpeed and FSDP. docs/frameworks.md has the rest.
     """
 
     accelerator: Accelerator
@@ -85,6 +83,8 @@ class TrainerMixin:
     optimizer: Any
     optimizer_cls_and_kwargs: Any
     current_flos: float
+    _resumes_from: object = None
+    _train_loss: float | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -92,7 +92,7 @@ class TrainerMixin:
             raise TypeError(f"list TrainerMixin first among the bases of {cls.__name__}")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._horosign_options = take_options(kwargs)
+        self._horosign_options, self._logged_loss = take_options(kwargs), LoggedLoss()
         joining.join()
         # A subclass reads them before Trainer does, as TRL to choose the model's device_map.
         for given in (*args, *kwargs.values()):
@@ -126,27 +126,22 @@ class TrainerMixin:
         self.accelerator._take_charge(self._horosign_options)
         self.accelerator._is_trainers = True
         self.accelerator._team.clips = (args.max_grad_norm or 0) > 0
-        # An evaluation gathers every batch anyway, and the stock way drops all padding.
-        self.accelerator._reads_streams_locally = False
+        self.accelerator._holds_out = True
+        self.gather_function = functools.partial(  # It was bound to the stock class's method.
+            self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
+        )
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
-        options, given = self._horosign_options, self.args
-        is_chosen = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
-        votes = options.get("op") in (None, MajorityVote)
-        if is_chosen or not votes or isinstance(options.get("schedule"), Local):
-            return self._stock.create_optimizer(*args, **kwargs)
-        if (name := given.optim.value) not in ("adamw_torch", "adamw_torch_fused"):
-            _log.warn(
-                f"SignAdamW takes the place of optim={name!r}, so the learning rate must suit "
-                "AdamW; to keep that optimizer, pass schedule=hs.Local(16) or op=hs.Average"
-            )
-        betas = given.adam_beta1, given.adam_beta2
-        recipe = SignAdamW, {"lr": given.learning_rate, "betas": betas, "eps": given.adam_epsilon}
+        is_new = self.optimizer is None
+        recipe = trainer_optimizer.recipe(self, self._horosign_options)
         with setting(self, "optimizer_cls_and_kwargs", recipe):
-            return self._stock.create_optimizer(*args, **kwargs)
+            optimizer = self._stock.create_optimizer(*args, **kwargs)
+        if is_new:
+            trainer_optimizer.split_muon(optimizer, self.model, self._resumes_from)
+        return optimizer
 
     def get_train_dataloader(self) -> Any:
-        with setting(self.accelerator, "_reads_streams_locally", True):
+        with setting(self.accelerator, "_holds_out", False):
             return self._stock.get_train_dataloader()
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -155,6 +150,7 @@ class TrainerMixin:
         self._step_saved, self._is_preempted = None, False
         if self._jit_manager is not None:  # The end of an earlier run has removed the handler.
             signal.signal(signal.SIGTERM, self._note_signal)
+        self._resumes_from, self._logged_loss = resume_from_checkpoint, LoggedLoss()
         return self._stock.train(resume_from_checkpoint, *args, **kwargs)
 
     # These keep a step from waiting for other ranks' counts and metrics.
@@ -163,10 +159,14 @@ class TrainerMixin:
         with self.accelerator._gathering_alone():
             return self._stock.get_batch_samples(*args, **kwargs)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def training_step(
+        self, model: Any, inputs: Any, num_items_in_batch: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         self.accelerator._team.points.repair(lambda: self._switch_optimizer("train"))
         with self.accelerator._gathering_alone():
-            return self._stock.training_step(*args, **kwargs)
+            loss = self._stock.training_step(model, inputs, num_items_in_batch, *args, **kwargs)
+        self._logged_loss.add(self, loss, inputs, num_items_in_batch)
+        return loss
 
     def _track_num_input_tokens(self, inputs: object) -> None:
         with self.accelerator._gathering_alone():
@@ -175,9 +175,10 @@ class TrainerMixin:
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         if self._is_preempted:  # A kill must not find the checkpoint half rewritten.
             self.control.should_save = False
-        is_own = self.accelerator._team.has_schedule
-        gather = (lambda loss, *_: loss) if is_own else transformers.trainer.nested_gather
-        with setting(transformers.trainer, "nested_gather", gather):
+        with (
+            setting(transformers.trainer, "nested_gather", lambda loss, *_: loss),
+            self._logged_loss.holding_back(self),
+        ):
             self._stock._maybe_log_save_evaluate(*args, **kwargs)
         self._stop_if_preempted()
 
@@ -186,6 +187,8 @@ class TrainerMixin:
         self.current_flos = 0
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "train_loss" in logs and self._train_loss is not None:
+            logs["train_loss"] = self._train_loss  # In place, since train() returns these.
         if "loss" in logs or "train_loss" in logs:
             logs = logs | self.accelerator._team.metrics()
         self._stock.log(logs, *args, **kwargs)
@@ -216,6 +219,7 @@ class TrainerMixin:
 
     def _settle(self, name: str) -> None:
         self.accelerator._team.points.settle(Point(name))
+        self._logged_loss.deliver(self)
         self.store_flos()
         # Each rank has counted its own for all, so their mean is the true sum.
         state = self.state
@@ -225,15 +229,19 @@ class TrainerMixin:
         state.num_input_tokens_seen = sum(tokens) // len(tokens)
         state.total_flos = sum(flos) / len(flos)
 
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self._switch_optimizer("eval")
         self._settle("an evaluation")
-        return self._stock.evaluation_loop(*args, **kwargs)
+        output = self._stock.evaluation_loop(dataloader, *args, **kwargs)
+        stream = streams.stream_of(dataloader)
+        return output if stream is None else output._replace(num_samples=stream.samples)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._settle("the end of training")
         self._stop_if_preempted()
-        result = self._stock._finalize_training(*args, **kwargs)
+        with setting(self, "_train_loss", self._logged_loss.finish(self)):
+            result = self._stock._finalize_training(*args, **kwargs)
+        result = result._replace(training_loss=result.metrics["train_loss"])
         if self.args.load_best_model_at_end:  # A host that has lost the best model only warns.
             self.accelerator._team.broadcast(self.model)
         # A callback may have put in an average of its rank's own.

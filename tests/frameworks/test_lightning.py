@@ -68,7 +68,7 @@ def test_a_monitored_number_is_the_mean_of_all_ranks(run):
     first, second = with_callbacks(run, "EarlyStopping('loss')", schedule="local")
     assert first["loss"] == second["loss"]
     first, second = run("lightning", schedule="local")
-    assert first["loss"] != second["loss"]
+    assert first["loss"] == second["loss"]
 
 
 def test_all_hosts_keep_the_checkpoints_that_rank_0_finds_best(apart):

@@ -1,8 +1,8 @@
-"""Lightning leaves iterable data sets to the script, under DDP too."""
+"""Lightning leaves it to the script to share out an iterable data set, under DDP too."""
 
 import pytest
 
-from stock_scripts import HELD_OUT, SAMPLES, STEPS_AN_EPOCH
+from stock_scripts import ACCUMULATION, HELD_OUT, SAMPLES, STEPS_AN_EPOCH
 from stock_scripts.runs import assert_same_weights, assert_shared_out
 
 
@@ -13,3 +13,12 @@ def test_a_stream_is_shared_out_with_no_traffic(run, framework):
     assert_same_weights(*records)
     assert len(set(records[1]["collectives"][: 2 * STEPS_AN_EPOCH])) == 1
     assert records[0]["held_out"] == list(range(HELD_OUT))
+
+
+@pytest.mark.long
+def test_a_stream_resumes_exactly_in_the_middle_of_an_epoch(run):
+    settings = {"stream": True, "save_strategy": "steps", "save_steps": 4, "eval_strategy": "no"}
+    whole = run("trainer", **settings)
+    resumed = run("trainer", resume="out/checkpoint-4", **settings)
+    assert resumed[1]["samples"] == whole[1]["samples"][4 * ACCUMULATION :]
+    assert_same_weights(whole[0], resumed[1])

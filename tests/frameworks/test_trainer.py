@@ -16,6 +16,7 @@ AS_UNDER_MPIRUN = {"LOCAL_RANK": None}
     [
         ({}, "SignAdamW"),
         ({"optim": "paged_adamw_8bit"}, "SignAdamW"),
+        ({"optim": "adafactor"}, "Adafactor"),
         ({"optim": "adafactor", "schedule": "local"}, "Adafactor"),
         ({"averages": True}, "AdamW"),
     ],
@@ -24,6 +25,12 @@ def test_the_optimizer_comes_from_the_arguments(run, settings, expected):
     (record,) = run("trainer", where=1, max_steps=1, **settings)
     assert record["optimizer"] == expected
     assert ("takes the place of" in run.err[0]) == (settings == {"optim": "paged_adamw_8bit"})
+
+
+def test_an_optimizer_that_is_kept_says_what_it_sends_or_is_refused(run):
+    run("trainer", max_steps=1, optim="sgd")
+    assert "SGD will send as much as under DDP" in run.err[0]
+    assert all("during backward" in line for line in run.failure("trainer", optim="lomo"))
 
 
 def test_under_local_neither_logs_nor_token_counts_make_a_step_wait(run):

@@ -1,0 +1,150 @@
+"""One process's pass over an iterable data set, and the digests by which passes are compared."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import itertools
+import os
+import pickle
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+_DIGEST_BYTES = 8
+MOST_KEPT_SAMPLES, _MOST_KEPT_BYTES = 1 << 14, 1 << 26
+
+
+class _Pickler(pickle.Pickler):
+    """Its output is only hashed. torch's own pickle of a tensor holds an address."""
+
+    def reducer_override(self, thing: Any) -> Any:
+        if not isinstance(thing, torch.Tensor):
+            return NotImplemented
+        flat = thing.detach().to_dense().cpu().flatten()
+        values = flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+        return tuple, ((str(thing.dtype), tuple(thing.shape), values.tobytes()),)
+
+
+def _serialised(sample: object) -> bytes:
+    """One that cannot be looked into equals no other, so that no rank leaves it to another."""
+    pickler = _Pickler(file := io.BytesIO())
+    pickler.fast = True  # Or equal samples would differ by which of their parts are one object.
+    try:
+        pickler.dump(sample)
+    except Exception:
+        return os.urandom(_DIGEST_BYTES)
+    return file.getvalue()
+
+
+def hashed(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=_DIGEST_BYTES).digest()
+
+
+def digest_of(sample: object) -> bytes:
+    return hashed(_serialised(sample))
+
+
+def seed_globals(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+class Randomness:
+    """A stream's own state of the global generators, which dropout and collating leave alone."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        """Without a seed, it starts from their present state."""
+        self._state = self._present()
+        if seed is not None:
+            with self.in_use():
+                seed_globals(seed)
+
+    @staticmethod
+    def _present() -> tuple[Any, Any, torch.Tensor]:
+        return random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+
+    def _swap(self) -> None:
+        (python, numpy, own), self._state = self._state, self._present()
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(own)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+
+def shufflers_in(thing: object, seen: set[int] | None = None) -> Iterator[np.random.Generator]:
+    """Those of the package `datasets`, whose `shuffle()` takes its seed from the system."""
+    is_top, seen = seen is None, seen or set()
+    if id(thing) in seen:
+        return
+    seen.add(id(thing))
+    is_theirs = type(thing).__module__.startswith("datasets.")
+    if is_top or is_theirs:
+        for part in getattr(thing, "__dict__", {}).values():
+            if is_theirs and isinstance(part, np.random.Generator):
+                yield part
+            for own in part if is_theirs and isinstance(part, list) else [part]:
+                yield from shufflers_in(own, seen)
+
+
+class Survey(NamedTuple):
+    digests: list[bytes]  # Of the first samples, in order.
+    is_whole: bool
+
+
+class Reading:
+    """What a survey has read is kept for the pass, as a stream may not give it twice."""
+
+    def __init__(self, source: Iterable[Any], randomness: Randomness) -> None:
+        self._source, self._randomness = source, randomness
+        self._samples: Iterator[Any] | None = None
+        self._kept: deque[Any] = deque()
+        self._digests: list[bytes] = []
+        self._surveyed_bytes = 0
+        self._has_ended = False
+
+    def _read(self, count: int) -> Iterator[Any]:
+        if self._samples is None:
+            self._samples = iter(self._source)
+        return itertools.islice(self._samples, count)
+
+    def _is_full(self) -> bool:
+        return self._surveyed_bytes >= _MOST_KEPT_BYTES or len(self._digests) >= MOST_KEPT_SAMPLES
+
+    def survey(self, samples: int | None) -> Survey:
+        """Of up to so many samples, or of all. After more than it can keep, it starts again."""
+        keeps_all = True
+        with self._randomness.in_use():
+            while not self._has_ended and (
+                samples is None or (len(self._digests) < samples and not self._is_full())
+            ):
+                found = list(self._read(1))
+                self._has_ended, keeps_all = not found, keeps_all and not self._is_full()
+                for sample in found:
+                    self._digests.append(hashed(data := _serialised(sample)))
+                    self._surveyed_bytes += len(data)
+                self._kept += found if keeps_all else ()
+        if not keeps_all:
+            self._samples, self._kept = None, deque()
+        return Survey(self._digests, self._has_ended)
+
+    def take(self, count: int) -> list[Any]:
+        """Fewer than `count` are the last."""
+        taken = [self._kept.popleft() for _ in range(min(count, len(self._kept)))]
+        if len(taken) < count:
+            with self._randomness.in_use():
+                taken += self._read(count - len(taken))
+        return taken

@@ -1,0 +1,274 @@
+"""A loader of an iterable data set, from which all ranks together get each sample once.
+
+Accelerate would have rank 0 send every batch, and leave the other ranks' streams unread.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import operator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from horosign import _log
+from horosign._collectives.objects import allgather_plain, broadcast_plain
+from horosign._errors import MismatchError
+from horosign._frameworks import ends, readings, shares
+from horosign._frameworks.ends import Batch, Turn
+from horosign._frameworks.readings import Randomness, Reading, Survey
+from horosign._frameworks.shares import Reader, Share
+from horosign._job import queries, reports
+
+
+def _seed(*parts: object) -> int:
+    return int(reports.digest(parts), 16)
+
+
+def _as_it_is(item: object) -> object:
+    return item
+
+
+class _End(NamedTuple):
+    worker: int
+    samples: int  # That its rounds have held.
+
+
+@dataclass
+class _Recipe:
+    """How a reader makes batches of its share."""
+
+    shares: Sequence[Share]  # By worker.
+    size: int | None
+    collate: Callable[[Any], Any]
+    drops_last: bool
+    pads: bool
+
+    def batches(self, reading: Reading, worker: int) -> Iterator[Batch | _End]:
+        share, size, samples = self.shares[worker], self.size or 1, 0
+        padding: list[Any] = []
+        for found in share.rounds(reading, size):
+            samples, own = samples + len(found), found[share.place * size :][:size]
+            if not own or (self.drops_last and len(found) < size * share.readers):
+                continue
+            padding, count = padding or found[:size], len(own)
+            if self.pads and count < size:
+                own += itertools.islice(itertools.cycle(padding), size - count)
+            yield Batch(self.collate(own if self.size else own[0]), count)
+        yield _End(worker, samples)
+
+
+class _InWorkers(IterableDataset[Any]):
+    """Each worker makes a survey of so many samples, or follows a recipe."""
+
+    def __init__(self, source: Any, task: _Recipe | int | None) -> None:
+        self._source, self._task, self._rank = source, task, queries.rank()
+        self._randomness: Randomness | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
+        assert worker is not None
+        if self._randomness is None:  # The stream's is alike on all ranks, and the rest is not.
+            self._randomness = Randomness()
+            readings.seed_globals(_seed(torch.initial_seed(), self._rank))
+        reading = Reading(self._source, self._randomness)
+        if isinstance(self._task, _Recipe):
+            yield from self._task.batches(reading, worker.id)
+        else:
+            yield worker.id, reading.survey(self._task)
+
+
+@dataclass
+class _WorkerStart:
+    """Shows the script's own data set to its `worker_init_fn`, and to the data set itself."""
+
+    start: Callable[[int], None] | None
+
+    def __call__(self, number: int) -> None:
+        worker: Any = get_worker_info()
+        object.__setattr__(worker, "dataset", worker.dataset._source)
+        if self.start is not None:
+            self.start(number)
+
+
+class Stream(IterableDataset[Any]):
+    """The data set of a loader that only hands on its batches. Every rank makes it, and each pass.
+
+    A batch is given as often as it has samples, so that this loader has the script's batch size.
+    """
+
+    def __init__(self, loader: DataLoader[Any], number: int, splits: bool, is_held_out: bool):
+        """`number` tells it from other streams. One that `is_held_out` ends, and is not padded."""
+        self.source: Any = loader.dataset
+        self.size, ranks = loader.batch_size, queries.size()
+        if splits and (self.size is None or self.size % ranks):
+            raise ValueError(
+                f"split_batches cannot split a batch_size of {self.size} among {ranks} ranks; "
+                f"use a multiple of {ranks}"
+            )
+        if splits and self.size:
+            self.size //= ranks
+        self._loader, self.is_held_out = loader, is_held_out
+        self.evaluates = is_held_out  # Whether the next pass does, and so drops no last batch.
+        self.turns: deque[Turn] = deque(maxlen=2)  # The loader reads one ahead.
+        self.samples = 0  # Those of all ranks, in the last pass that has ended.
+        self._epoch = self._repeats = 0
+        self._looks_further = True
+        self._kept: tuple[bool, list[Reader], DataLoader[Any]] | None = None
+        self._seed = _seed(self._agree_on_seeds(), number)
+        self._batches = ends.longest(self._own_length())
+
+    def __getattr__(self, name: str) -> Any:
+        # A state would be that of the reading ahead. Without one, a loader counts its batches.
+        if name in ("source", "state_dict", "load_state_dict"):
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"turns": deque(maxlen=2), "_kept": None}
+
+    def __len__(self) -> int:
+        if self._batches is None:
+            raise TypeError("the stream has no length on some rank")
+        return self._batches * (self.size or 1)
+
+    def loader(self) -> DataLoader[Any]:
+        collate = operator.itemgetter(0) if self.size else _as_it_is
+        return DataLoader(self, self.size, collate_fn=collate)
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._repeats = epoch, 0
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
+
+    def _agree_on_seeds(self) -> int:
+        generators = [own.bit_generator for own in readings.shufflers_in(self.source)]
+        own = torch.initial_seed(), [generator.state for generator in generators]
+        seed, states = broadcast_plain(own, "the seed of a stream")
+        for generator, state in zip(generators, states, strict=False):
+            if generator.state["bit_generator"] == state["bit_generator"]:
+                generator.state = state
+        return int(seed)
+
+    def _own_length(self) -> int | None:
+        length = ends.length_of(self.source)
+        if ends.longest(length) is None or length is None:
+            return None
+        _, recipe, _ = self._plan(self._seed)
+        size, drops_last = self.size or 1, recipe.drops_last
+        counts = [share.batches(size, drops_last) for share in recipe.shares]
+        if None not in counts:
+            return sum(filter(None, counts))
+        rounds, rest = divmod(length, size * recipe.shares[0].ranks)
+        return rounds + bool(rest and not drops_last)
+
+    def _in_workers(self, task: _Recipe | int | None, seed: int) -> DataLoader[Any]:
+        given, twin = self._loader, copy.copy(self._loader)
+        vars(twin).update(
+            dataset=_InWorkers(self.source, task),
+            batch_size=None,
+            batch_sampler=None,
+            drop_last=False,
+            collate_fn=_as_it_is,
+            worker_init_fn=_WorkerStart(given.worker_init_fn),
+            generator=torch.Generator().manual_seed(seed),
+            persistent_workers=given.persistent_workers and isinstance(task, _Recipe),
+        )
+        return twin
+
+    def _plan(self, seed: int) -> tuple[list[Reader], _Recipe, Reading]:
+        """Compare the ranks' streams. Without workers, the pass goes on with the same reading."""
+        given, generator = self._loader, getattr(self.source, "generator", None)
+        reading = Reading(self.source, Randomness(seed))
+        if isinstance(generator, torch.Generator) and not hasattr(self.source, "set_epoch"):
+            generator.manual_seed(self._epoch)  # As Accelerate does.
+
+        def survey(samples: int | None) -> list[Survey]:
+            if not given.num_workers:
+                return [reading.survey(samples)]
+            return [own for _, own in sorted(self._in_workers(samples, seed))]
+
+        readers = shares.readers_of(surveys := survey(shares.FIRST_SAMPLES))
+        if self.is_held_out and (shares.overlap(readers) or shares.ranks_differ(readers)):
+            readers = shares.readers_of(surveys := survey(None))
+        elif self._looks_further and shares.overlap(readers):
+            readers = shares.readers_of(surveys := survey(readings.MOST_KEPT_SAMPLES))
+            if shares.overlap(readers):
+                self._looks_further = False
+                _log.say(
+                    "the ranks' streams have samples in common, but not in one order, so each rank "
+                    "reads all of its own; to share them out, shuffle with one seed on all ranks"
+                )
+        own = [reader for reader in readers if reader.rank == queries.rank()]
+        found = [Share.of(one, readers, surveys[one.worker]) for one in own]
+        drops_last, pads = given.drop_last and not self.evaluates, not self.is_held_out
+        return readers, _Recipe(found, self.size, given.collate_fn, drops_last, pads), reading
+
+    def _open(self) -> tuple[list[Reader], Callable[[], Iterator[Batch | _End]]]:
+        """The readers, and what gives this rank's batches: first those of the pass, then others."""
+        if self._kept is not None and self._kept[0] == self.evaluates:
+            return self._kept[1], self._kept[2].__iter__
+        seed, self._repeats = _seed(self._seed, self._epoch, self._repeats), self._repeats + 1
+        readers, recipe, reading = self._plan(seed)
+        if self._loader.num_workers:
+            loader = self._in_workers(recipe, seed)
+            self._kept = (self.evaluates, readers, loader) if loader.persistent_workers else None
+            return readers, loader.__iter__
+        later = (Reading(self.source, Randomness(seed + n)) for n in itertools.count(1))
+        passes = itertools.chain([reading], later)
+
+        def batches() -> Iterator[Batch | _End]:
+            items = recipe.batches(next(passes), 0)
+            options: Any = {"collate_fn": _as_it_is, "generator": torch.Generator()}
+            if not self._loader.pin_memory:
+                return items
+            return iter(DataLoader(_Items(items), None, pin_memory=True, **options))
+
+        return readers, batches
+
+    def __iter__(self) -> Iterator[Any]:
+        readers, items = self._open()
+        read: dict[int, int] = {}
+        samples = 0
+
+        def batches() -> Iterator[Batch]:
+            for item in items():
+                if isinstance(item, _End):
+                    read.setdefault(*item)
+                else:
+                    yield item
+
+        for turn in ends.to_the_last(batches(), batches):
+            self.turns.append(turn)
+            samples += turn.own.samples
+            yield from itertools.repeat(turn.own.content, self.size or 1)
+        said = allgather_plain((samples, read), "the end of a pass over a stream")
+        self.samples = sum(count for count, _ in said)
+        _require_same_ends(readers, [counts for _, counts in said])
+
+
+class _Items(IterableDataset[Any]):
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._items
+
+
+def _require_same_ends(readers: Sequence[Reader], read: Sequence[dict[int, int]]) -> None:
+    firsts: dict[bytes, Reader] = {}
+    for own in (own for own in readers if not own.is_whole):
+        first = firsts.setdefault(own.content, own)
+        counts = [read[reader.rank][reader.worker] for reader in (own, first)]
+        if counts[0] != counts[1]:
+            raise MismatchError(
+                f"a stream has {counts[0]} samples on rank {own.rank} but {counts[1]} on rank "
+                f"{first.rank}, though it began alike and so was shared out, which has skipped "
+                "some; give the ranks one stream, or streams that differ from their start"
+            )
