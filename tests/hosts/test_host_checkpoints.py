@@ -1,6 +1,7 @@
 """Each host saves on its own disk, which is the folder `own`."""
 
 import os
+import pickle
 import shutil
 import signal
 import time
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import horosign as hs
-from horosign._state.checkpoints import by_host, folder
+from horosign._state.checkpoints import by_host, claims, folder
 from hosted import (
     SHAPES,
     Weights,
@@ -238,6 +239,86 @@ def test_what_an_older_run_has_left_on_one_host_does_not_count():
         shutil.rmtree(PATH)
         os.rename("own/old", PATH)
     warnings_of(lambda: assert_loads({"run": "new"}))
+
+
+@on_hosts((1, 1))
+def test_leftovers_go_before_a_save_needs_the_room_and_a_live_writers_save_stays():
+    model, optimizer = made(is_sharded=False)
+    hs.save_checkpoint(PATH, model, optimizer, step=1)
+    (last,) = Path(PATH).iterdir()
+    number = folder.number_of(last.name)
+    unfinished, half, live = (Path(PATH, f"save-{number + n}-0000000{n}") for n in (1, 2, 3))
+    for save in (unfinished, live):
+        folder.part_of(save, hs.rank()).mkdir(parents=True)
+    if hs.rank() == 0:
+        shutil.copytree(last, half)
+    seal = folder.seal
+
+    def checking(*arguments):
+        assert last.exists() and not unfinished.exists() and not half.exists()
+        seal(*arguments)
+
+    folder.seal = checking
+    with claims.claim(live):
+        hs.save_checkpoint(PATH, model, optimizer, step=2)
+    assert live.exists() and not last.exists()
+    folder.seal = lambda *_: 1 / hs.rank()
+    with pytest.raises(ValueError, match="division by zero"):
+        hs.save_checkpoint(PATH, model, optimizer, step=3)
+    assert len(os.listdir(PATH)) == 1
+    assert_loads({"step": 2})
+
+
+@on_hosts((1, 1))
+def test_the_newer_of_a_file_and_a_folder_wins_on_whichever_host():
+    model, optimizer = made(is_sharded=False)
+    hs.save_checkpoint("own/file", step=1)
+    hs.save_checkpoint(PATH, model, optimizer, step=2)
+    if hs.rank() == 0:
+        shutil.rmtree(PATH)
+        os.rename("own/file", PATH)
+    warnings_of(lambda: assert_loads({"step": 2}))
+    hs.save_checkpoint(PATH, model, optimizer, step=3)
+    hs.save_checkpoint("own/file", step=4)
+    if hs.rank() == 0:
+        shutil.rmtree(PATH)
+        os.rename("own/file", PATH)
+    assert_loads({"step": 4})
+
+
+class Marker:
+    def __reduce__(self):
+        return os.mkdir, ("marker",)
+
+
+@on_hosts((2,))
+def test_no_file_of_a_folder_runs_code():
+    from torch.distributed.checkpoint.metadata import BytesStorageMetadata
+
+    def as_bytes(path):
+        """torch would unpickle such an entry."""
+        index = pickle.loads(path.read_bytes())
+        index.state_dict_metadata = dict.fromkeys(index.state_dict_metadata, BytesStorageMetadata())
+        path.write_bytes(pickle.dumps(index))
+
+    model, optimizer = made(is_sharded=True)
+    for name, spoil in [
+        (".metadata", lambda path: path.write_bytes(pickle.dumps(Marker()))),
+        (".metadata", as_bytes),
+        ("__0_0.distcp", lambda path: torch.save(Marker(), path)),
+        ("rank-1.pt", lambda path: torch.save(Marker(), path)),
+        ("manifest.pt", lambda path: torch.save(Marker(), path)),
+    ]:
+        hs.save_checkpoint(PATH, model, optimizer)
+        if hs.rank() == 0:
+            (part,) = Path(PATH).glob("*/host-0")
+            torch.save(folder.manifest(part) | {"checksums": {}}, part / "manifest.pt")
+            spoil(part / name)
+        with pytest.raises(ValueError, match="cannot load"):
+            hs.load_checkpoint(PATH, model, optimizer)
+        assert not os.path.exists("marker")
+    hs.save_checkpoint(PATH, model, optimizer, step=1)
+    assert_loads({"step": 1})
 
 
 def assert_loads(values):

@@ -2,9 +2,12 @@
 
 import argparse
 import errno
+import os
+import pickle
 import random
 import resource
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,9 @@ import pytest
 import torch
 
 import horosign as hs
+from horosign._state.checkpoints import claims, numbering, through_root
 from reference import array, same_bits
+from saved import tiny
 from saved.make import STEPS, adapted_model, small_model
 from training import (
     SIGN_OPTIMIZERS,
@@ -462,6 +467,106 @@ def test_a_failure_to_write_raises_on_every_rank_and_keeps_the_old_file(device, 
     assert caught.value.errno == errno.EFBIG
     assert list(path.parent.iterdir()) == [path] * (hs.rank() == 0)
     assert hs.load_checkpoint(path) == {"epoch": 1}
+
+
+def pass_to(rank, path):
+    """Move rank 0's file to the disk of `rank`."""
+    content = hs.broadcast_object(path.read_bytes() if hs.rank() == 0 else None)
+    if hs.rank() == 0:
+        path.unlink()
+    if hs.rank() == rank:
+        path.write_bytes(content)
+
+
+@pytest.mark.ranks(3)
+def test_a_file_is_found_on_any_rank_and_resumes_with_the_same_bits(device, path):
+    rig = trained_and_saved(device, path, rank=hs.rank())
+    pass_to(2, path)
+    push(9)(rig.model)
+    rig.optimizer.step()
+    assert hs.load_checkpoint(path, rig.model, rig.optimizer) == {"rank": hs.rank()}
+    assert_goes_on(rig)
+
+
+@pytest.mark.ranks(2)
+def test_the_newest_whole_file_wins_whatever_the_clocks_say(path, monkeypatch, recwarn):
+    hs.save_checkpoint(path, step=1)
+    pass_to(1, path)
+    # A new job, whose rank 0 has a slow clock.
+    monkeypatch.setattr(numbering, "_highest", 0)
+    monkeypatch.setattr(time, "time_ns", lambda: 0)
+    hs.save_checkpoint(path, step=2, padding=torch.ones(10**4))
+    os.utime(path, (0, 0) if hs.rank() == 0 else None)
+    assert hs.load_checkpoint(path)["step"] == 2
+    if hs.rank() == 0:
+        path.write_bytes(path.read_bytes().replace(b"\x80?" + bytes(2), bytes(4), 1))
+    assert hs.load_checkpoint(path) == {"step": 1}
+    assert hs.rank() or "damaged" in str(recwarn.pop().message)
+
+
+@pytest.mark.ranks(2)
+def test_a_save_removes_what_dead_writers_have_left_and_no_live_writers_file(path):
+    if hs.rank() == 0:
+        for name in ("run.pt.partial", "earlier.pt.horosign-0123abcd.partial", "notes.partial"):
+            path.with_name(name).touch()
+    with claims.claim(path) as first, claims.claim(path) as second:
+        hs.save_checkpoint(path, step=1)
+        kept = {path, path.with_name("notes.partial"), Path(first.name), Path(second.name)}
+        assert hs.rank() or (set(path.parent.iterdir()) == kept and len(kept) == 4)
+
+
+@pytest.mark.ranks(2)
+def test_a_peers_part_runs_no_code(path, monkeypatch):
+    if hs.rank() == 1:
+        trap = Trap(hs.broadcast_object(None))
+        monkeypatch.setattr(through_root, "_pack", lambda *_: pickle.dumps(trap))
+    else:
+        hs.broadcast_object(str(path.with_name("sprung")))
+    with pytest.raises(ValueError, match="cannot save"):
+        hs.save_checkpoint(path, step=1)
+    assert not path.with_name("sprung").exists()
+
+
+@pytest.mark.ranks(2)
+def test_a_released_checkpoint_under_local_opens_with_its_outer_momentum(path):
+    released = FORMAT_1.with_name("released") / "local.pt"
+    net, optimizer = tiny.under_local(0)
+    assert hs.load_checkpoint(released, net, optimizer) == {"step": 5}
+    hs.save_checkpoint(path, net, optimizer, step=5)
+    if hs.rank() == 0:
+        files = (torch.load(own, weights_only=True)["ranks"] for own in (path, released))
+        for now, then in zip(*files, strict=True):
+            for part in (now, then):
+                part["state"]["optimizer"] = part["state"]["optimizer"]["state"]
+            job, saved = (part["shared"]["optimizer"]["job"] for part in (now, then))
+            assert all(momentum.any() for momentum in saved["outer_momenta"].values())
+            assert len(saved["outer_momenta"]) == 2
+            same = (now["state"], {key: job[key] for key in saved}), (then["state"], saved)
+            torch.testing.assert_close(*same, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(2)
+def test_any_schedule_goes_on_from_any_other(device, path):
+    def made(schedule):
+        model = weights(device)
+        optimizer = hs.DistributedOptimizer(build("Signum", model.parameters()), schedule=schedule)
+        return model, optimizer
+
+    def train(model, optimizer):
+        for step in range(3):
+            optimizer.zero_grad()
+            push(step)(model)
+            optimizer.step()
+        optimizer.flush()  # Which compares the replicas.
+
+    schedules = [None, hs.Local(2, 0.8, 0.6), hs.Delayed(), hs.Async()]
+    for before in schedules:
+        train(*(saved := made(before)))
+        hs.save_checkpoint(path, *saved)
+        for resumed in map(made, schedules):
+            hs.load_checkpoint(path, *resumed)
+            assert all(map(torch.equal, resumed[0], saved[0]))
+            train(*resumed)
 
 
 def history(device, name):
