@@ -126,7 +126,6 @@ class TrainerMixin:
         self.accelerator._take_charge(self._horosign_options)
         self.accelerator._is_trainers = True
         self.accelerator._team.clips = (args.max_grad_norm or 0) > 0
-        self.accelerator._holds_out = True
         self.gather_function = functools.partial(  # It was bound to the stock class's method.
             self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
         )
@@ -140,9 +139,13 @@ class TrainerMixin:
             trainer_optimizer.split_muon(optimizer, self.model, self._resumes_from)
         return optimizer
 
-    def get_train_dataloader(self) -> Any:
-        with setting(self.accelerator, "_holds_out", False):
-            return self._stock.get_train_dataloader()
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with setting(self.accelerator, "_holds_out"):
+            return self._stock.get_eval_dataloader(*args, **kwargs)
+
+    def get_test_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        with setting(self.accelerator, "_holds_out"):
+            return self._stock.get_test_dataloader(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:
@@ -151,7 +154,8 @@ class TrainerMixin:
         if self._jit_manager is not None:  # The end of an earlier run has removed the handler.
             signal.signal(signal.SIGTERM, self._note_signal)
         self._resumes_from, self._logged_loss = resume_from_checkpoint, LoggedLoss()
-        return self._stock.train(resume_from_checkpoint, *args, **kwargs)
+        with self._logged_loss.watching(self):
+            return self._stock.train(resume_from_checkpoint, *args, **kwargs)
 
     # These keep a step from waiting for other ranks' counts and metrics.
 
@@ -159,14 +163,10 @@ class TrainerMixin:
         with self.accelerator._gathering_alone():
             return self._stock.get_batch_samples(*args, **kwargs)
 
-    def training_step(
-        self, model: Any, inputs: Any, num_items_in_batch: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self.accelerator._team.points.repair(lambda: self._switch_optimizer("train"))
         with self.accelerator._gathering_alone():
-            loss = self._stock.training_step(model, inputs, num_items_in_batch, *args, **kwargs)
-        self._logged_loss.add(self, loss, inputs, num_items_in_batch)
-        return loss
+            return self._stock.training_step(*args, **kwargs)
 
     def _track_num_input_tokens(self, inputs: object) -> None:
         with self.accelerator._gathering_alone():

@@ -28,6 +28,19 @@ class _Log(NamedTuple):
     arguments: Sequence[Any]
 
 
+@contextlib.contextmanager
+def _in_place_of(trainer: Any, method: str, function: object) -> Iterator[None]:
+    """On the object itself, and so ahead of any subclass's."""
+    before = vars(trainer).get(method)
+    setattr(trainer, method, function)
+    try:
+        yield
+    finally:
+        delattr(trainer, method)
+        if before is not None:
+            setattr(trainer, method, before)
+
+
 def _tokens_in(batch: Any) -> torch.Tensor | int:
     """A batch whose labels cannot be counted has the weight of any other."""
     labels = batch.get("labels") if hasattr(batch, "get") else None
@@ -58,10 +71,24 @@ class LoggedLoss:
     def __reduce__(self) -> tuple[Any, ...]:
         return LoggedLoss, ()
 
-    def add(self, trainer: Any, loss: torch.Tensor, batch: Any, items: Any) -> None:
-        """After `training_step`, whose `loss` is this batch's part of its rank's mean."""
-        if queries.size() == 1:
-            return
+    @contextlib.contextmanager
+    def watching(self, trainer: Any) -> Iterator[None]:
+        """Around `train()`. A subclass's `training_step` need not call that of its base."""
+        stock = trainer.training_step
+
+        def training_step(model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+            items = num_items_in_batch
+            tokens = _tokens_in(inputs) if items is None else None  # The step may take the labels.
+            self._add(trainer, loss := stock(model, inputs, items), tokens, items)
+            return loss
+
+        with _in_place_of(
+            trainer, "training_step", stock if queries.size() == 1 else training_step
+        ):
+            yield
+
+    def _add(self, trainer: Any, loss: torch.Tensor, tokens: Any, items: Any) -> None:
+        """`loss` is a batch's part of its rank's mean. `items` counts the whole step's tokens."""
         if trainer.state.global_step != self._step:
             if len(self._steps) == _MOST_STEPS_IN_A_REPORT:
                 self._send()
@@ -69,7 +96,7 @@ class LoggedLoss:
             self._steps.append(loss.new_zeros(2, dtype=torch.float32))
         batches = getattr(trainer, "current_gradient_accumulation_steps", 1)
         ranks = queries.size() if trainer.args.average_tokens_across_devices else 1
-        tokens = _tokens_in(batch) if items is None else items / (ranks * batches)
+        tokens = tokens if items is None else items / (ranks * batches)
         loss = loss.detach().float().sum()
         weight = torch.zeros_like(loss) + tokens
         counts = (weight > 0) & (loss.isfinite() | (not trainer.args.logging_nan_inf_filter))
@@ -91,14 +118,10 @@ class LoggedLoss:
         if queries.size() == 1:
             yield
             return
-        own, write = vars(trainer).get("log"), trainer.log
-
-        def restore() -> None:
-            vars(trainer).pop("log", None)
-            vars(trainer).update({"log": own} if own else {})
+        write = trainer.log
 
         def hold_back(logs: dict[str, float], *arguments: Any, **keywords: Any) -> None:
-            restore()  # Only the first can be the step's.
+            stack.close()  # Only the first can be the step's.
             if "loss" not in logs:
                 write(logs, *arguments, **keywords)
                 return
@@ -107,12 +130,10 @@ class LoggedLoss:
             trainer.control.should_log = False
             self.deliver(trainer, waits=False)
 
-        if trainer.control.should_log:
-            trainer.log = hold_back
-        try:
+        with contextlib.ExitStack() as stack:
+            if trainer.control.should_log:
+                stack.enter_context(_in_place_of(trainer, "log", hold_back))
             yield
-        finally:
-            restore()
         self.deliver(trainer, waits=False)
 
     def deliver(self, trainer: Any, *, waits: bool = True) -> None:
