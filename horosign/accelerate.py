@@ -21,7 +21,7 @@ from accelerate.utils import recursively_apply
 from torch.utils.data import DataLoader
 
 from horosign._errors import HorosignError
-from horosign._frameworks import joining, private, rank_files, streams
+from horosign._frameworks import accelerate_state, joining, private, rank_files, streams
 from horosign._frameworks.points import Kind, Point
 from horosign._frameworks.team import Team, take_options
 from horosign._job import reports, session
@@ -31,6 +31,7 @@ from horosign._training.wrapper import setting
 __all__ = ["Accelerator"]
 
 private.require("accelerate")
+accelerate_state.install()
 
 # By what asks for it: arguments of the constructor, and the variable of `accelerate launch`.
 _RIVALS = {

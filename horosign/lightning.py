@@ -129,9 +129,9 @@ class HorosignStrategy(DDPStrategy):
             )
         # Lightning's own launcher sets no RANK, and has yet to start the other ranks.
         if _is_under_mpi() or ("RANK" in os.environ and _launched.announced()[0] > 1):
-            joining.join()
+            joining.find_job()
             kwargs.setdefault("cluster_environment", _Launched())
-        super().__init__(**kwargs)
+        super().__init__(**kwargs | {"process_group_backend": "horosign"})
         self._writes = False  # Whether this rank is the first on its disk.
         self._removed: list[str] = []
         self._step_logged = 0
@@ -155,7 +155,8 @@ class HorosignStrategy(DDPStrategy):
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def setup_distributed(self) -> None:
-        super().setup_distributed()
+        with joining.replacing_backend("Lightning", lifecycle.init):
+            super().setup_distributed()
         lifecycle.init()
         joining.require_same_job("Lightning", self.global_rank, self.world_size)
 

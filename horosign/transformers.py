@@ -38,6 +38,8 @@ def _finish_arguments(args: Any) -> None:
 # Arguments look for the job as they are made, long before a trainer is. They choose the device
 # then, and a subclass such as TRL's GRPOConfig derives batch sizes from the number of ranks.
 transformers.TrainingArguments.__post_init__ = _finish_arguments
+# The shapes of a batch that rank 0 dispatches travel in the batch's own class, also with no secret.
+torch.serialization.add_safe_globals([transformers.BatchEncoding, transformers.BatchFeature])
 
 
 def _look_again(args: Any) -> None:

@@ -28,12 +28,9 @@ def _wants_torchs() -> bool:
     return has_rival or getattr(_in_stock_class, "is_set", False)
 
 
-@functools.cache
 def install() -> None:
-    stock_state, stock_accelerator = (
-        accelerate.PartialState.__init__,
-        accelerate.Accelerator.__init__,
-    )
+    stock_state = accelerate.PartialState.__init__
+    stock_accelerator = accelerate.Accelerator.__init__
 
     @functools.wraps(stock_state)
     def make_state(state: Any, *args: Any, **kwargs: Any) -> None:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import os
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,24 +28,32 @@ def _note_cpu() -> None:
         os.environ["ACCELERATE_USE_CPU"] = "true"
 
 
-def _watch_accelerate() -> None:
-    if "accelerate" in sys.modules:
-        importlib.import_module("horosign._frameworks.accelerate_state").install()
-
-
 def _export() -> None:
     if queries.size() > 1:
         torch_group.export_variables()
         _note_cpu()
 
 
+def _warn_of_a_second_network() -> None:
+    settings = session.current().settings
+    is_guarded = bool(SECRET in os.environ or settings.ports or settings.address)
+    is_torchs = dist.is_initialized() and not starting.is_up()
+    if is_torchs and is_guarded and queries.local_size() < queries.size():
+        _log.warn(
+            "torch.distributed is up already, so the framework's gathers and objects travel on "
+            f"ports of its own, and {SECRET} does not cover them. To have them use horosign's, "
+            "leave out init_process_group, and import horosign's class before making training "
+            "arguments"
+        )
+
+
 def find_job() -> None:
     """`init()`, and torch's variables where the launcher has set none, as mpirun and srun."""
     global has_joined
-    _watch_accelerate()
     lifecycle.init()
     has_joined = True
     _export()
+    _warn_of_a_second_network()
 
 
 def join() -> None:
@@ -55,17 +61,10 @@ def join() -> None:
     find_job()
     if queries.size() > 1 and not dist.is_initialized():
         starting.start()
-    if not starting.is_up() and queries.local_size() < queries.size() and SECRET in os.environ:
-        _log.warn(
-            "torch.distributed is up already, so the framework's gathers and objects travel on "
-            f"its ports, and {SECRET} does not cover them. To have them use horosign's, leave out "
-            "init_process_group, and import horosign's class before making training arguments"
-        )
 
 
 def show_job() -> None:
     """Let a framework find the job, without taking the first `init()` away from the script."""
-    _watch_accelerate()
     if (queries.size() if session.active else announced()[0]) == 1:
         return
     if "LOCAL_RANK" in os.environ and "MASTER_ADDR" in os.environ:

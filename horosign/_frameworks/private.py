@@ -10,6 +10,7 @@ from importlib.metadata import version
 _SIGNALS = "lightning.pytorch.trainer.connectors.signal_connector:_SignalConnector"
 NAMES = {
     "accelerate": [
+        "accelerate:PartialState._shared_state",
         "accelerate.data_loader:DataLoaderAdapter._update_state_dict",
         "accelerate.data_loader:DataLoaderDispatcher._fetch_batches",
         "accelerate.data_loader:DataLoaderStateMixin.begin",
