@@ -200,7 +200,11 @@ def test_a_refused_broadcast_of_an_optimizer_leaves_state_and_carry_as_they_were
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("schedule", [None, hs.Local(2), hs.Delayed(), hs.Async()], ids=str)
+@pytest.mark.parametrize(
+    "schedule",
+    [None, hs.Local(2), hs.Local(2, warmup_steps=9), hs.Delayed(), hs.Delayed(9), hs.Async()],
+    ids=str,
+)
 def test_replicas_that_have_parted_are_not_saved_until_they_are_mended(device, tmp_path, schedule):
     model, path = torch.nn.Linear(4, 2).to(device), tmp_path / "run.pt"
     hs.broadcast_parameters(model.state_dict(), 0)

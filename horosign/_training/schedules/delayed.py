@@ -198,7 +198,9 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
     def flush(self, *, compares: bool = True) -> None:
         if self.replica.is_member and (not self.is_flushed or self._must_attach):
             self.attach()
-        if self.planned is None or self.replica.session is not session.active:
+        if self.planned is None:  # No step has been delayed, as in the warm-up.
+            return super().flush(compares=compares and session.active is not None)
+        if self.replica.session is not session.active:
             return
         self.begin_flush()
         self.refresh()
