@@ -9,7 +9,7 @@ import copy
 import itertools
 import operator
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -61,6 +61,13 @@ class _Recipe:
                 own += itertools.islice(itertools.cycle(padding), size - count)
             yield Batch(self.collate(own if self.size else own[0]), count)
         yield _End(worker, samples)
+
+
+class _Pass(NamedTuple):
+    evaluates: bool
+    readers: list[Reader]
+    recipe: _Recipe
+    items: Iterable[Batch | _End]
 
 
 class _InWorkers(IterableDataset[Any]):
@@ -119,7 +126,7 @@ class Stream(IterableDataset[Any]):
         self.samples = 0  # Those of all ranks, in the last pass that has ended.
         self._epoch = self._repeats = 0
         self._looks_further = True
-        self._kept: tuple[bool, list[Reader], DataLoader[Any]] | None = None
+        self._kept: _Pass | None = None
         self._seed = _seed(self._agree_on_seeds(), number)
         self._batches = ends.longest(self._own_length())
 
@@ -210,47 +217,47 @@ class Stream(IterableDataset[Any]):
         drops_last, pads = given.drop_last and not self.evaluates, not self.is_held_out
         return readers, _Recipe(found, self.size, given.collate_fn, drops_last, pads), reading
 
-    def _open(self) -> tuple[list[Reader], Callable[[], Iterator[Batch | _End]]]:
-        """The readers, and what gives this rank's batches: first those of the pass, then others."""
-        if self._kept is not None and self._kept[0] == self.evaluates:
-            return self._kept[1], self._kept[2].__iter__
-        seed, self._repeats = _seed(self._seed, self._epoch, self._repeats), self._repeats + 1
-        readers, recipe, reading = self._plan(seed)
+    def _items(self, recipe: _Recipe, seed: int, reading: Reading | None = None) -> Iterable[Any]:
+        """This rank's batches, and the ends of its readers."""
         if self._loader.num_workers:
-            loader = self._in_workers(recipe, seed)
-            self._kept = (self.evaluates, readers, loader) if loader.persistent_workers else None
-            return readers, loader.__iter__
-        later = (Reading(self.source, Randomness(seed + n)) for n in itertools.count(1))
-        passes = itertools.chain([reading], later)
+            return self._in_workers(recipe, seed)
+        items = recipe.batches(reading or Reading(self.source, Randomness(seed)), 0)
+        if not self._loader.pin_memory:
+            return items
+        options: Any = {"collate_fn": _as_it_is, "generator": torch.Generator()}
+        return DataLoader(_Items(items), None, pin_memory=True, **options)
 
-        def batches() -> Iterator[Batch | _End]:
-            items = recipe.batches(next(passes), 0)
-            options: Any = {"collate_fn": _as_it_is, "generator": torch.Generator()}
-            if not self._loader.pin_memory:
-                return items
-            return iter(DataLoader(_Items(items), None, pin_memory=True, **options))
-
-        return readers, batches
+    def _open(self, seed: int) -> _Pass:
+        kept, self._kept = self._kept, None
+        if kept is not None and kept.evaluates == self.evaluates:
+            return kept
+        readers, recipe, reading = self._plan(seed)
+        return _Pass(self.evaluates, readers, recipe, self._items(recipe, seed, reading))
 
     def __iter__(self) -> Iterator[Any]:
-        readers, items = self._open()
+        seed, self._repeats = _seed(self._seed, self._epoch, self._repeats), self._repeats + 1
+        own, seeds, samples = self._open(seed), itertools.count(seed + 1), 0
         read: dict[int, int] = {}
-        samples = 0
 
-        def batches() -> Iterator[Batch]:
-            for item in items():
+        def batches(items: Iterable[Batch | _End]) -> Iterator[Batch]:
+            for item in items:
                 if isinstance(item, _End):
                     read.setdefault(*item)
                 else:
                     yield item
 
-        for turn in ends.to_the_last(batches(), batches):
+        def again() -> Iterator[Batch]:
+            return batches(self._items(own.recipe, next(seeds)))
+
+        for turn in ends.to_the_last(batches(own.items), again):
             self.turns.append(turn)
             samples += turn.own.samples
             yield from itertools.repeat(turn.own.content, self.size or 1)
+        # Workers stay alike on all ranks only if they make whole passes, and no others.
+        self._kept = own if self._loader.persistent_workers else None
         said = allgather_plain((samples, read), "the end of a pass over a stream")
         self.samples = sum(count for count, _ in said)
-        _require_same_ends(readers, [counts for _, counts in said])
+        _require_same_ends(own.readers, [counts for _, counts in said])
 
 
 class _Items(IterableDataset[Any]):
