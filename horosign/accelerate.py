@@ -10,18 +10,22 @@ import os
 import signal
 import time
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import accelerate
-import numpy as np
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import recursively_apply
 from torch.utils.data import DataLoader
 
 from horosign._errors import HorosignError
-from horosign._frameworks import accelerate_state, joining, private, rank_files, streams
+from horosign._frameworks import (
+    accelerate_saves,
+    accelerate_state,
+    joining,
+    private,
+    streams,
+)
 from horosign._frameworks.points import Kind, Point
 from horosign._frameworks.team import Team, take_options
 from horosign._job import reports, session
@@ -141,9 +145,6 @@ class Accelerator(accelerate.Accelerator):
         self._team = Team(options)
         self._holds_out = False  # Whether a stream that is prepared now is one to evaluate on.
         self._gathers_alone = self._is_trainers = self._hears_sigterm = False
-        self._loaded_from = ""
-        self.register_save_state_pre_hook(self._save_own_part)
-        self.register_load_state_pre_hook(self._note_folder)
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
         for model in (thing for thing in args if isinstance(thing, torch.nn.Module)):
@@ -285,26 +286,13 @@ class Accelerator(accelerate.Accelerator):
         self._team.points.flush_if_outstanding("save_state()")
         _await_all_ranks("save_state()")
         self._team.points.settle(Point("save_state()"))
-        config = self.project_configuration
-        folder = self.project_dir if config.automatic_checkpoint_naming else output_dir
-        if folder is None:
-            raise ValueError("save_state() needs an output_dir, or automatic_checkpoint_naming")
-        is_first = rank_files.is_first_on_disk(folder)
-        with setting(config, "save_on_each_node", config.save_on_each_node or is_first):
-            saved = super().save_state(output_dir, *args, **kwargs)
-        _await_all_ranks("save_state()")
-        return saved
+        stock = super().save_state
+        return accelerate_saves.save(self, output_dir, lambda own: stock(own, *args, **kwargs))
 
-    def _save_own_part(self, models: object, weights: object, folder: str | Path) -> None:
-        rank_files.save_in(folder, self._team)
-
-    def _note_folder(self, models: object, folder: str) -> None:
-        self._loaded_from = folder
-
-    def load_state(self, *args: Any, **kwargs: Any) -> None:
+    def load_state(
+        self, input_dir: str | None = None, load_kwargs: Any = None, **kwargs: Any
+    ) -> None:
         self._team.points.settle(Point("load_state()", is_strict=False))
-        # Before NumPy 1.25, Accelerate omits this class, and then silently restores no generator.
-        with torch.serialization.safe_globals([type(np.dtype(np.uint32))]):
-            super().load_state(*args, **kwargs)
-        rank_files.load_from(self._loaded_from, self._team)
+        stock = functools.partial(super().load_state, load_kwargs=load_kwargs, **kwargs)
+        accelerate_saves.load(self, input_dir, load_kwargs, stock)
         self._team.points.loaded()

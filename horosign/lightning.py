@@ -10,7 +10,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
@@ -21,12 +20,18 @@ from torch.utils.data import IterableDataset
 from horosign._collectives.checksums import checksums
 from horosign._collectives.objects import allgather_object, broadcast_object
 from horosign._errors import MismatchError
-from horosign._frameworks import ends, joining, lightning_loops, private, rank_files, step_numbers
+from horosign._frameworks import (
+    ends,
+    joining,
+    lightning_loops,
+    lightning_saves,
+    private,
+    step_numbers,
+)
 from horosign._frameworks.points import Point
 from horosign._frameworks.team import Team, take_options
-from horosign._job import lifecycle, queries
+from horosign._job import lifecycle
 from horosign._job.reports import digest
-from horosign._state.together import together
 from horosign._training import hooks
 from horosign._training.wrapper import setting
 from horosignrun import _launched
@@ -94,20 +99,6 @@ class _Steward(Callback):
         trainer.strategy._log_metrics(trainer, least_steps=1)
 
 
-def _rank_stem(checkpoint: str) -> str:
-    """Lightning numbers its checkpoints for SLURM by all the digits in any name like theirs."""
-    name = os.path.basename(checkpoint)
-    own = name.replace("hpc_ckpt_", "hpc_ckpt-") if name.startswith("hpc_ckpt_") else name
-    return f"{checkpoint.removesuffix(name)}{own}.rank"
-
-
-def _rank_files(checkpoint: str) -> dict[int, str]:
-    (folder, stem), disk = os.path.split(_rank_stem(checkpoint)), get_filesystem(checkpoint)
-    found = disk.ls(folder or ".", detail=False) if disk.exists(folder or ".") else []
-    paths = [os.path.join(folder, os.path.basename(own)) for own in found]
-    return rank_files.by_number(paths, stem)
-
-
 class HorosignStrategy(DDPStrategy):
     """In place of `strategy="ddp"`. It takes `DistributedOptimizer`'s keywords.
 
@@ -132,13 +123,10 @@ class HorosignStrategy(DDPStrategy):
             joining.find_job()
             kwargs.setdefault("cluster_environment", _Launched())
         super().__init__(**kwargs | {"process_group_backend": "horosign"})
-        self._writes = False  # Whether this rank is the first on its disk.
-        self._removed: list[str] = []
+        self._saves = lightning_saves.Saves(self)
         self._step_logged = 0
         self._numbers = step_numbers.StepNumbers(self._team)
         self._may_be_uneven = False  # Whether ranks may end an epoch at different steps.
-        self._loaded_from = ""
-        self._paths: dict[str, str] = {}  # Rank 0's name for each checkpoint, by this rank's.
 
     @property
     def root_device(self) -> torch.device:
@@ -159,6 +147,7 @@ class HorosignStrategy(DDPStrategy):
             super().setup_distributed()
         lifecycle.init()
         joining.require_same_job("Lightning", self.global_rank, self.world_size)
+        lightning_saves.take_charge(self.lightning_module.trainer)
 
     def setup(self, trainer: Any) -> None:
         others = [callback for callback in trainer.callbacks if not isinstance(callback, _Steward)]
@@ -210,7 +199,7 @@ class HorosignStrategy(DDPStrategy):
         self._team.points.repair()
 
     def on_train_end(self) -> None:
-        self._follow_removals()
+        self._saves.follow_removals()
         # A callback may have put in averages of its rank's own.
         self._team.points.settle(Point("the end of fit()", is_strict=False))
         self._team.broadcast(self.model)
@@ -293,47 +282,19 @@ class HorosignStrategy(DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        self._follow_removals()
-        # A name may hold a logged number, which differs between ranks.
-        path = self._paths[str(filepath)] = broadcast_object(str(filepath))
         if len(set(allgather_object(checkpoint.get("global_step")))) > 1:
             # After epochs of unequal lengths. All hosts must resume from one step.
             checkpoint |= broadcast_object({k: checkpoint[k] for k in _PROGRESS if k in checkpoint})
-        folder, files = os.path.dirname(path) or ".", {}
-        self._writes = self.is_global_zero if "://" in path else rank_files.is_first_on_disk(folder)
-        if "optimizer_states" in checkpoint:
-            files[f"{_rank_stem(path)}{queries.rank()}"] = rank_files.own_part(self._team)
-        if self._writes:
-            files[path] = checkpoint
-        with together("a framework's checkpoint", f"cannot save '{path}'"):
-            for name, content in files.items():
-                self.checkpoint_io.save_checkpoint(content, name, storage_options=storage_options)
+        self._saves.save(checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        """Ranks may differ on which is the worst, so other hosts wait to hear it from rank 0."""
-        if self.is_global_zero:
-            self._removed.append(str(filepath))
-            self._remove(str(filepath))
+        self._saves.remove(filepath)
 
-    def _remove(self, path: str) -> None:
-        for name in (*_rank_files(path).values(), path):
-            self.checkpoint_io.remove_checkpoint(name)
-
-    def _follow_removals(self) -> None:
-        removed, self._removed = broadcast_object(self._removed), []
-        for path in removed if self._writes and not self.is_global_zero else ():
-            self._remove(path)
-
-    def load_checkpoint(self, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
-        path = self._paths.get(str(checkpoint_path), str(checkpoint_path))
-        self._loaded_from = path if "://" in path else os.path.realpath(path)
-        return super().load_checkpoint(path, *args, **kwargs)
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
+        return self._saves.load(checkpoint_path, weights_only, super().load_checkpoint)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        super().load_optimizer_state_dict(checkpoint)
-        paths, read = _rank_files(self._loaded_from), self.checkpoint_io.load_checkpoint
-        restore_generators = rank_files.restore(self._team, self._loaded_from, paths, read)
-        restore_generators()
+        self._saves.restore(checkpoint, super().load_optimizer_state_dict)
         self._team.points.loaded()
 
 

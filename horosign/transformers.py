@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import signal
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +13,14 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from horosign import _log
 from horosign._collectives.objects import allgather_object
-from horosign._frameworks import joining, private, rank_files, streams, trainer_optimizer
+from horosign._frameworks import (
+    joining,
+    private,
+    rank_files,
+    streams,
+    trainer_optimizer,
+    trainer_saves,
+)
 from horosign._frameworks.points import Point
 from horosign._frameworks.team import take_options
 from horosign._frameworks.trainer_loss import LoggedLoss
@@ -54,15 +60,6 @@ def _look_again(args: Any) -> None:
             "that it has derived from the number of ranks is that for one rank; import "
             "horosign.transformers before making it"
         )
-
-
-def _last_checkpoint(folder: str) -> str:
-    """The last that every rank sees whole. A kill can leave hosts at different ones."""
-    own = [str(state.parent) for state in Path(folder).glob("checkpoint-*/trainer_state.json")]
-    by_step = rank_files.by_number(own, "checkpoint-")
-    if not (common := set(by_step).intersection(*allgather_object(list(by_step)))):
-        raise ValueError(f"No valid checkpoint found in output directory ({folder}) on every rank")
-    return by_step[max(common)]
 
 
 class TrainerMixin:
@@ -150,8 +147,7 @@ class TrainerMixin:
             return self._stock.get_test_dataloader(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if resume_from_checkpoint is True:
-            resume_from_checkpoint = _last_checkpoint(self.args.output_dir)
+        resume_from_checkpoint = trainer_saves.find(self.args.output_dir, resume_from_checkpoint)
         self._step_saved, self._is_preempted = None, False
         if self._jit_manager is not None:  # The end of an earlier run has removed the handler.
             signal.signal(signal.SIGTERM, self._note_signal)
@@ -206,11 +202,8 @@ class TrainerMixin:
             self._is_preempted = self.control.should_training_stop = True
 
     def _save_for_preemption(self) -> None:
-        """Ranks that share a disk would race to remove the marker of an incomplete checkpoint."""
-        if rank_files.is_first_on_disk(self.args.output_dir):
-            self._jit_manager.execute_jit_checkpoint()
-        else:
-            self._save_checkpoint(self.model, trial=None)
+        """Transformers' marker of an incomplete checkpoint is not needed, as none is ever seen."""
+        self._save_checkpoint(self.model, trial=None)
         # A launcher may kill all ranks once the first has exited.
         self.accelerator.wait_for_everyone()
 
@@ -254,28 +247,24 @@ class TrainerMixin:
         self.accelerator._team.points.flush_if_outstanding("a save of the model")
         self._stock.save_model(*args, **kwargs)
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         self._settle("a checkpoint")
-        is_first = rank_files.is_first_on_disk(self.args.output_dir)
-        with (
-            setting(self.args, "save_on_each_node", self.args.save_on_each_node or is_first),
-            # Left to itself, a model writes on rank 0 alone even so.
-            setting(transformers.PreTrainedModel, "should_save_on_this_rank", lambda _, ok: ok),
-        ):
-            self._stock._save_checkpoint(*args, **kwargs)
+        stock = functools.partial(self._stock._save_checkpoint, model, trial, *args, **kwargs)
+        trainer_saves.save(self, trial, stock)
         self._step_saved = self.state.global_step
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        self._stock._save_optimizer_and_scheduler(output_dir)
-        rank_files.save_in(output_dir, self.accelerator._team)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         # Accelerate calls a rank's device "cpu:0", which older torches cannot load to.
         device = torch.device("cpu") if self.args.device.type == "cpu" else self.args.device
-        with setting(self.args, "_setup_devices", device):
-            self._stock._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None:
-            rank_files.load_from(checkpoint, self.accelerator._team)
+
+        def load_stock() -> None:
+            with setting(self.args, "_setup_devices", device):
+                self._stock._load_optimizer_and_scheduler(checkpoint)
+
+        if checkpoint is None:
+            load_stock()
+        else:
+            rank_files.load_from(checkpoint, self.accelerator._team, load_stock)
             self.accelerator._team.points.loaded()
 
 

@@ -7,28 +7,32 @@ integration is imported. tests/frameworks shows that each still has its effect.
 import pkgutil
 from importlib.metadata import version
 
+_CHECKPOINTS = "lightning.pytorch.trainer.connectors.checkpoint_connector:_CheckpointConnector"
 _SIGNALS = "lightning.pytorch.trainer.connectors.signal_connector:_SignalConnector"
 NAMES = {
     "accelerate": [
         "accelerate:PartialState._shared_state",
+        "accelerate.checkpointing:load",
         "accelerate.data_loader:DataLoaderAdapter._update_state_dict",
         "accelerate.data_loader:DataLoaderDispatcher._fetch_batches",
         "accelerate.data_loader:DataLoaderStateMixin.begin",
     ],
     "transformers": [
         "transformers.trainer:nested_gather",
-        "transformers.trainer_jit_checkpoint:CheckpointManager.execute_jit_checkpoint",
+        "transformers.trainer:rotate_checkpoints",
         "transformers:PreTrainedModel.should_save_on_this_rank",
         "transformers:TrainingArguments.__post_init__",
         "transformers:TrainingArguments._setup_devices",
         "transformers:Trainer._finalize_training",
+        "transformers:Trainer._get_output_dir",
         "transformers:Trainer._load_optimizer_and_scheduler",
         "transformers:Trainer._maybe_log_save_evaluate",
+        "transformers:Trainer._push_from_checkpoint",
         "transformers:Trainer._save_checkpoint",
-        "transformers:Trainer._save_optimizer_and_scheduler",
         "transformers:Trainer._track_num_input_tokens",
     ],
     "lightning": [
+        "lightning.pytorch.callbacks:ModelCheckpoint._link_checkpoint",
         "lightning.pytorch.callbacks:WeightAveraging._swap_models",
         "lightning.pytorch.loops:_EvaluationLoop.on_run_start",
         "lightning.pytorch.loops:_FitLoop.on_advance_end",
@@ -37,6 +41,7 @@ NAMES = {
         "lightning.pytorch.loops:_TrainingEpochLoop._should_accumulate",
         "lightning.pytorch.loops:_TrainingEpochLoop.on_advance_end",
         "lightning.pytorch.strategies:DDPStrategy._setup_model",
+        f"{_CHECKPOINTS}.resume_start",
         "lightning.pytorch.trainer.connectors.logger_connector.result:_ResultMetric.update",
         f"{_SIGNALS}._sigterm_notifier_fn",
         f"{_SIGNALS}._slurm_sigusr_handler_fn",

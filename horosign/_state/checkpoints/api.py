@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from horosign import _torch
+from horosign._state import one_state
 from horosign._state.checkpoints import by_host, frozen, search, sharded, through_root
 from horosign._state.checkpoints.call import VALUE, Call
 from horosign._state.checkpoints.file import Part
@@ -209,4 +210,7 @@ def load_checkpoint(
             undos.append(undo_for(thing, untouched=left_out))
     with all_or_nothing(undos), call.together():
         _put_all(things, own, is_resized)
+    for name in schedules:
+        if one_state.may_differ(things[name], own["shared"][name].get("job", {})):
+            one_state.ensure(things[name])
     return {name: value for name, value in own["state"].items() if name not in things}
