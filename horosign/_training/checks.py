@@ -32,6 +32,7 @@ OWN_GRADIENTS = (
     ". A method that edits weights by their gradients, such as AdaLoRA's pruning, sees only its "
     "own rank's here, and needs op=hs.Average with no schedule"
 )
+_MENDED = ". Whenever a comparison finds this, all ranks take the weights of one"
 
 
 def is_audited(step: int) -> bool:
@@ -64,10 +65,10 @@ def describe_weights(weights: Iterable[tuple[Entry, torch.Tensor]]) -> Descripti
 
 
 class Checks:
-    """Compares descriptions, by topic. If it `is_lenient`, all but the model only warn, once."""
+    """Compares descriptions, by topic. If it `is_lenient`, options that differ only warn, once."""
 
     def __init__(self, is_lenient: bool) -> None:
-        self._lenient = ("options", "weights") if is_lenient else ()
+        self._is_lenient = is_lenient
         self._warned: set[str] = set()
         self.descriptions: dict[str, Description] = {}
         self.digests: dict[str, str] = {}
@@ -78,17 +79,26 @@ class Checks:
         else:
             self.descriptions[topic], self.digests[topic] = description, digest(description)
 
-    def review(self, session: Session, members: Members, digests: Sequence[Digests]) -> None:
-        """Every member calls it with the same digests, which are those of all members."""
-        for topic, remedy in REMEDIES.items():
-            seen = {own.get(topic) for own in digests}
-            if len(seen) == 1 or None in seen or topic in self._warned:
+    def review(
+        self, session: Session, members: Members, digests: Sequence[Digests], can_mend: bool
+    ) -> bool:
+        """Every member calls it with the same digests, which are those of all members.
+
+        If it is lenient and the caller `can_mend` replicas that differ, it says whether they do.
+        """
+        lenient = ("options", "weights")[: 1 + can_mend] if self._is_lenient else ()
+        seen = {topic: {own.get(topic) for own in digests} for topic in REMEDIES}
+        differing = [topic for topic, own in seen.items() if len(own) > 1 and None not in own]
+        for topic in differing:
+            if topic in lenient and topic in self._warned:
                 continue
             text = explain(session, members, "a comparison of ranks", self.descriptions[topic])
-            if topic not in self._lenient:
-                raise MismatchError(f"{text}; {remedy}{OWN_GRADIENTS * (topic == 'weights')}")
+            text, is_weights = f"{text}; {REMEDIES[topic]}", topic == "weights"
+            if topic not in lenient:
+                raise MismatchError(text + OWN_GRADIENTS * is_weights)
             self._warned.add(topic)
-            _log.warn(f"{text}; {remedy}", members)
+            _log.warn(text + _MENDED * is_weights, members)
+        return "weights" in differing
 
     def forget(self) -> None:
         """Ranks that were away may not have warned, and all must make the same calls."""

@@ -120,8 +120,9 @@ class Replica:
     def weights(self) -> list[tuple[Entry, torch.Tensor]]:
         return [(entry, entry.weight) for entry in self.entries]
 
-    def review(self, digests: Iterable[Digests]) -> None:
-        """Raise or warn if the members' digests differ. All of them call it."""
+    def review(self, digests: Iterable[Digests], can_mend: bool = False) -> bool:
+        """As `Checks.review`, and warn if all have the same data. Every member calls it."""
         digests = list(digests)
-        self.checks.review(self.session, self.members, digests)
+        must_mend = self.checks.review(self.session, self.members, digests, can_mend)
         self.same_data.review({own.get("data") for own in digests}, self.voters)
+        return must_mend

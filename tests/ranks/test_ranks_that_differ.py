@@ -123,17 +123,38 @@ def test_replicas_that_drift_later_are_named_within_a_hundred_steps(device):
             rig.optimizer.step()
 
 
-@pytest.mark.parametrize("fault", ["lr of parameter group 0", "checksum of '1'"])
-def test_averaging_only_warns_and_only_once(device, fault):
+def test_averaging_warns_once_of_rates_that_differ_and_ends_with_rank_0s_weights(device):
     rig = Rig(weights(device), ("SGD", None))
-    if "lr" in fault:
-        rig.optimizer.param_groups[0]["lr"] = 1e-3 * (1 + hs.rank())
-    else:
-        nudge(rig.model[1])
-        rig.weights_were_set()
-    with warns(fault, "on rank 1"):
+    rig.optimizer.param_groups[0]["lr"] = 1e-3 * (1 + hs.rank())
+    with warns("lr of parameter group 0", "on rank 1"):
         for number in range(3):
             rig.step(push(number))
+    first = hs.broadcast_object([p.detach().cpu() for p in rig.model])
+    with warns("checksum of '0'", "take the weights of one"):
+        rig.optimizer.flush()
+    assert all(torch.equal(p.cpu(), own) for p, own in zip(rig.model, first, strict=True))
+
+
+def test_averaging_mends_a_forgotten_broadcast_before_the_first_update(device):
+    rig = Rig(weights(device), ("SGD", None))  # Its reference keeps rank 0's weights.
+    nudge(rig.model[1])
+    with warns("checksum of '1'", "on rank 1", "take the weights of one"):
+        for number in range(3):
+            rig.step(push(number))
+
+
+def test_after_a_join_averaging_goes_on_from_the_rank_that_has_trained_longest(device):
+    model = weights(device)
+    optimizer = hs.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=2**-7))
+    for number in range(2 + (hs.rank() == 1)):
+        optimizer.zero_grad()
+        push(number)(model)
+        optimizer.step()
+    hs.join()
+    longest = hs.broadcast_object([p.detach().cpu() for p in model], 1)
+    with warns("checksum of '0'", "take the weights of one"):
+        optimizer.flush()
+    assert all(torch.equal(p.cpu(), own) for p, own in zip(model, longest, strict=True))
 
 
 @every_mode

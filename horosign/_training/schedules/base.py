@@ -13,6 +13,7 @@ from horosign._job.process_sets import resolve
 from horosign._job.reports import share
 from horosign._torch import Scaling
 from horosign._training import checks
+from horosign._training.mending import mend
 from horosign._training.reducers.base import Reducer, Transfer
 from horosign.optim._parameters import gradients_of
 
@@ -112,7 +113,8 @@ class Schedule(abc.ABC, Generic[_Reducer]):
         label = f"the comparison of the replicas of optimizer {replica.number}"
         reports = share(replica.session, replica.members, label, replica.checks.digests["weights"])
         digests = [{"weights": report.content} for report in reports]
-        replica.checks.review(replica.session, replica.members, digests)
+        if replica.checks.review(replica.session, replica.members, digests, can_mend=True):
+            mend(replica)
 
     def shared_weights(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()

@@ -12,14 +12,12 @@ from typing import Any, TypeVar
 import torch
 
 from horosign import _log, _torch
-from horosign._collectives import requests
 from horosign._job import exits, lifecycle, session
 from horosign._job.process_sets import global_process_set, resolve
 from horosign._job.reports import Report, share
 from horosign._torch import Scaling
-from horosign._training import checks
+from horosign._training.mending import equalize
 from horosign._training.reducers.base import Reducer
-from horosign._training.replica import Replica
 from horosign._training.report import Mark
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Choice
@@ -172,23 +170,6 @@ class Deferred(Schedule[_Reducer]):
                 self.refresh()
                 self.weights.put_back(local)
                 self.replica.voters.weights_changed()
-
-
-def equalize(
-    replica: Replica,
-    subject: str,
-    weights: list[tuple[Entry, torch.Tensor]],
-    roots: Mapping[Entry, int],
-) -> list[tuple[Entry, torch.Tensor]]:
-    """Broadcast from their `roots` the `weights` that differ between ranks. Returns those."""
-    label, own = f"the {subject} of optimizer {replica.number}", checks.describe_weights(weights)
-    reports = share(replica.session, replica.members, label, list(own.values()))
-    sums = zip(*(report.content for report in reports), strict=False)
-    differ = [pair for pair, seen in zip(weights, sums, strict=False) if len(set(seen)) > 1]
-    name = session.Own(label)
-    for entry, weight in differ:
-        requests.broadcast([weight], roots[entry], name, replica.process_set, in_place=True).wait()
-    return differ
 
 
 def _warn_if_unflushed(schedules: list[Deferred[Any]]) -> None:

@@ -58,6 +58,9 @@ class HostMean(InBackward):
     def announce(self) -> None:
         """The outer schedule does."""
 
+    def _mend(self) -> None:
+        """The outer schedule compares all ranks' weights, and decides."""
+
     def round(self, reports: list[Report[RoundReport]]) -> None:
         if self._sampled != self._outer.steps:
             self._sampled = self._outer.steps

@@ -13,6 +13,7 @@ from horosign._job.reports import Report, share
 from horosign._job.session import Own
 from horosign._torch import Scaling
 from horosign._training.checks import is_audited
+from horosign._training.mending import mend
 from horosign._training.reducers.average import Averaging, Copies
 from horosign._training.report import (
     SAME_STEPS,
@@ -213,7 +214,8 @@ class InBackward(Schedule[Averaging]):
         replica = self.replica
         own, self._unseen = StepReport(digests=replica.step_digests(), overflow=overflow), 0
         reports = self._wait(lambda: self._own_report(own))
-        replica.review(report.content.digests for report in reports)
+        if replica.review((report.content.digests for report in reports), can_mend=True):
+            self._mend()
         differing = self._differing() if len({r.content.results for r in reports}) > 1 else 0
         try:
             if differing or any(report.content.unreduced for report in reports):
@@ -222,6 +224,9 @@ class InBackward(Schedule[Averaging]):
         finally:
             self._only, replica.steps = None, replica.steps + 1
         return any(report.content.overflow for report in reports)
+
+    def _mend(self) -> None:
+        mend(self.replica)
 
     def synchronize(self) -> None:
         self.attach()

@@ -17,9 +17,9 @@ from horosign import _torch
 from horosign._collectives.checksums import checksums
 from horosign._job.reports import digest, post, share
 from horosign._job.session import Own
+from horosign._training.mending import equalize
 from horosign._training.reducers.base import Move
 from horosign._training.replica import Replica
-from horosign._training.schedules.deferred import equalize
 from horosign._training.weights.base import STILL, SharedWeights
 from horosign.optim._parameters import Entry
 
