@@ -46,7 +46,8 @@ def test_two_hosts_send_only_ballots_and_resume_exactly(apart, framework, schedu
 def test_hosts_vote_and_resume_exactly_or_on_other_ranks(apart, framework):
     first, second = apart.where
     apart.where, apart.variables = [first, first, second, second], {"VOTERS": "hosts"}
-    whole = apart(framework)
+    # The logits that an evaluation gathers would count as payload.
+    whole = apart(framework, **{"prediction_loss_only": True} if framework == "trainer" else {})
     assert_shared_out(whole, SAMPLES)
     steps = STEPS if framework == "trainer" else STEPS // 2  # The others count epochs.
     ballots = whole[0]["trainable"] / 8 * steps

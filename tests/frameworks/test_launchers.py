@@ -1,4 +1,4 @@
-"""One launcher for each framework. `make check-frameworks` tries every pair."""
+"""One launcher for each framework. `make check-frameworks` tries every pair, and two hosts."""
 
 import os
 import sys
@@ -7,7 +7,14 @@ import pytest
 
 import jobs
 from stock_scripts import SAMPLES
-from stock_scripts.runs import MODULES, assert_same_weights, assert_shared_out, launch
+from stock_scripts.runs import (
+    FIRST_CHECKPOINT,
+    MODULES,
+    assert_same_weights,
+    assert_shared_out,
+    launch,
+    launch_apart,
+)
 
 PAIRS = [("horosignrun", "trainer"), ("accelerate", "accelerate"), ("python", "lightning")]
 if os.getenv("HOROSIGN_TEST_EVERY_LAUNCHER"):
@@ -21,6 +28,18 @@ def test_a_launcher_makes_one_job(tmp_path, launcher, framework):
     assert_shared_out(records, SAMPLES)
     assert_same_weights(*records)
     assert "Warning: horosign" not in output
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("framework", MODULES)
+def test_torchrun_trains_evaluates_saves_and_resumes_as_the_manual_says(apart, framework):
+    whole = launch_apart(apart, framework)
+    assert_shared_out(whole, SAMPLES)
+    assert_same_weights(*whole)
+    assert whole[0]["evaluated"] == whole[1]["evaluated"] != []
+    for resumed in launch_apart(apart, framework, resume=FIRST_CHECKPOINT[framework]):
+        assert 0 < len(resumed["samples"]) < len(whole[0]["samples"])
+        assert_same_weights(whole[0], resumed)
 
 
 def test_importing_horosign_imports_no_framework():

@@ -75,7 +75,7 @@ def test_a_checkpoint_of_the_stock_trainer_resumes_with_votes(run):
 
 
 def test_only_an_adapter_travels(run):
-    first, second = run("trainer", lora=True)
+    first, second = run("trainer", lora=True, prediction_loss_only=True)
     assert_same_weights(first, second)
     assert first["sent"].bytes_sent < 12 * (first["trainable"] / 8 + 2000)
     assert_same_weights(first, run("trainer", lora=True, resume="out/checkpoint-6")[1])

@@ -1,5 +1,6 @@
 """Running the scripts of this package from tests."""
 
+import concurrent.futures
 import json
 import os
 from pathlib import Path
@@ -53,11 +54,14 @@ class Runs:
             for rank, host in enumerate(hosts)
         ]
 
-    def source(self, source, end=by_hand.Process.succeeds, where=None, **variables):
-        """Returns what `end` does for each rank, and leaves their output in `out` and `err`."""
+    def job(self):
         for old in self.folder.glob("process*"):
             old.unlink()
-        with by_hand.Job(self.folder, PRELOAD) as job:
+        return by_hand.Job(self.folder, PRELOAD)
+
+    def source(self, source, end=by_hand.Process.succeeds, where=None, **variables):
+        """Returns what `end` does for each rank, and leaves their output in `out` and `err`."""
+        with self.job() as job:
             ranks = self._start(job, source, where or self.where, self.variables | variables)
             ends = [end(rank) for rank in ranks]
         self.out, self.err = [rank.out for rank in ranks], [rank.err for rank in ranks]
@@ -80,10 +84,35 @@ class Runs:
         )
 
 
+def _module(framework, settings):
+    return ["-m", f"stock_scripts.{MODULES[framework]}", json.dumps(settings)]
+
+
+def _launch_variables():
+    paths = os.pathsep.join(str(Path(jobs.ROOT, "tests", name)) for name in ("", "preload"))
+    return {**QUIET, "PYTHONPATH": paths}
+
+
+def launch_apart(apart, framework, **settings):
+    """Every rank's record of a job that the manual's torchrun starts on each host."""
+    network = dict(apart.network)
+    master = ["--master-addr", network.pop("MASTER_ADDR"), "--master-port"]
+    master.append(network.pop("MASTER_PORT"))
+
+    def on(number):
+        torchrun = ["torchrun", "--nnodes", 2, "--node-rank", number, *master]
+        command = apart.where[number].command([*torchrun, *_module(framework, settings)])
+        return jobs.run(command, env=_launch_variables() | network, cwd=apart.folder, timeout=300)
+
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        for done in threads.map(on, range(2)):
+            assert done.returncode == 0, done.stdout + done.stderr
+    return records_in(apart.folder, 2)
+
+
 def launch(launcher, framework, folder, **settings):
     """Every rank's record, and the output, of a job of 2 ranks that a real launcher starts."""
     port = namespaces.unused_port()
-    module = ["-m", f"stock_scripts.{MODULES[framework]}", json.dumps(settings)]
     command = {
         "horosignrun": ["horosignrun", "-np", 2, "python"],
         "mpirun": ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2, "python"],
@@ -94,9 +123,8 @@ def launch(launcher, framework, folder, **settings):
         ],
         "python": ["python"],
     }[launcher]
-    paths = os.pathsep.join(str(Path(jobs.ROOT, "tests", name)) for name in ("", "preload"))
-    variables = {**QUIET, "PYTHONPATH": paths, **NO_GLOO}
-    done = jobs.run([*command, *module], env=variables, cwd=folder, timeout=300)
+    command += _module(framework, settings)
+    done = jobs.run(command, env=_launch_variables() | NO_GLOO, cwd=folder, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
     return records_in(folder, 2), done.stdout + done.stderr
 
