@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from horosign import _log, _torch
+from horosign._collectives.options import MajorityVote
 from horosign._job.hosts import Circle, Hosts, circle
 from horosign._job.process_sets import resolve
 from horosign._job.reports import share
@@ -33,7 +34,8 @@ def _steps_on_one_gradient(optimizer: Wrapper) -> bool:
     schedule = optimizer._driver.schedule
     if (warm_up := getattr(schedule, "_warm_up", None)) is not None and warm_up.lasts():
         schedule = warm_up.schedule
-    return not (schedule.moves_weights or schedule.steps_alone)
+    votes_on_updates = schedule.moves_weights and optimizer.op == MajorityVote
+    return not (votes_on_updates or schedule.steps_alone)
 
 
 def _local(_: str, leaf: Any) -> Any:

@@ -286,6 +286,20 @@ def test_the_newer_of_a_file_and_a_folder_wins_on_whichever_host():
     assert_loads({"step": 4})
 
 
+@pytest.mark.long
+@on_hosts((2, 2))
+def test_hosts_that_stepped_alone_go_on_averaging_from_one_state():
+    for is_sharded in (False, True):
+        for name in ("AdamW", "SignAdamW"):
+            model, optimizer = made(is_sharded, name, schedule="Local(2)")
+            train(model, optimizer, range(3))
+            hs.save_checkpoint(PATH, model, optimizer)
+            model, optimizer = made(is_sharded, name, op=hs.Average)
+            hs.load_checkpoint(PATH, model, optimizer)
+            train(model, optimizer, range(3, 6))
+            assert_replicas_equal(model)
+
+
 class Marker:
     def __reduce__(self):
         return os.mkdir, ("marker",)

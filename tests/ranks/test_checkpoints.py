@@ -546,20 +546,23 @@ def test_a_released_checkpoint_under_local_opens_with_its_outer_momentum(path):
 
 
 @pytest.mark.ranks(2)
-def test_any_schedule_goes_on_from_any_other(device, path):
-    def made(schedule):
+@pytest.mark.parametrize("name", ["Signum", "SGD"])
+def test_any_schedule_goes_on_from_any_other(device, path, name):
+    def made(options):
         model = weights(device)
-        optimizer = hs.DistributedOptimizer(build("Signum", model.parameters()), schedule=schedule)
-        return model, optimizer
+        return model, hs.DistributedOptimizer(build(name, model.parameters()), **options)
 
     def train(model, optimizer):
         for step in range(3):
             optimizer.zero_grad()
             push(step)(model)
             optimizer.step()
-        optimizer.flush()  # Which compares the replicas.
+        optimizer.flush()
+        assert all(map(torch.equal, model, (hs.broadcast(p.detach(), 0) for p in model)))
 
-    schedules = [None, hs.Local(2, 0.8, 0.6), hs.Delayed(), hs.Async()]
+    choices = [hs.Local(2, 0.8, 0.6), hs.Local(2, warmup_steps=5), hs.Delayed()]
+    choices += [hs.Async()] * (name == "Signum")
+    schedules = [{"op": hs.Average}, {"op": hs.MajorityVote}, *({"schedule": c} for c in choices)]
     for before in schedules:
         train(*(saved := made(before)))
         hs.save_checkpoint(path, *saved)

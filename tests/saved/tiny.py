@@ -31,7 +31,7 @@ class Net(torch.nn.Linear):
 
 def optimizer_for(name, net):
     kind = getattr(hs.optim, name, None) or getattr(torch.optim, name)
-    return kind(net.parameters(), lr=0.01)
+    return kind(net if "Muon" in name else net.parameters(), lr=0.01)
 
 
 def trainer(net, optimizer, options, out, steps, resume, **more):
