@@ -96,6 +96,19 @@ def test_under_every_schedule_a_rank_says_which_frozen_one_it_waits_for(tmp_path
     assert job.stdout.count("thawed") == 2, job.stdout + job.stderr
 
 
+def test_a_rank_that_serves_several_optimizers_is_found_in_a_deadlock():
+    source = """
+    hs.init()
+    pairs = [wrap(hs.Local(2)) for _ in range(2)]
+    try:
+        hs.barrier() if hs.rank() else pairs[0][1].flush()
+    except hs.HorosignError as error:
+        print(error)
+    """
+    job = run_script(SETUP + source, 2, python=with_torch(), env={"HOROSIGN_TIMEOUT_SECONDS": "2"})
+    assert "ranks 0, 1 have blocked on different operations" in job.stdout, job.stderr
+
+
 def test_the_survivors_of_a_dead_rank_end_with_identical_replicas():
     source = """
     hs.init()

@@ -106,6 +106,7 @@ void bind_engine(py::module_& module) {
       .def(
           "wait", [](Engine& e, const Operation& o) { e.wait(o, raise_pending_signals); },
           without_gil)
+      .def("note_polling", &Engine::note_polling)
       .def("take_done", &take_done)
       .def("leave", &Engine::leave)
       .def(

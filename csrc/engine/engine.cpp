@@ -179,6 +179,16 @@ void Engine::wait(const Operation& operation, const Interrupt& interrupt) {
   drive_until([&] { return operation.done.load(); }, interrupt);
 }
 
+void Engine::note_polling(const Operation& operation, bool begins) {
+  const Lock lock(mutex_);
+  const auto is_it = [&](const auto& entry) { return entry.second == &operation; };
+  if (begins) {
+    blocked_.emplace(Clock::now(), &operation);
+  } else {
+    blocked_.erase(std::find_if(blocked_.begin(), blocked_.end(), is_it));
+  }
+}
+
 std::vector<uint64_t> Engine::take_done() {
   const Lock lock(mutex_);
   return std::exchange(done_, {});

@@ -25,6 +25,9 @@ class Engine {
   // Gives the operation its id. A caller that will wait for it at once need not `wake` the thread.
   void submit(const OperationPtr& operation, bool wake);
   void wait(const Operation& operation, const Interrupt& interrupt);
+  // A caller that polls for several operations is as blocked as one in `wait`, and says so before
+  // and after, so that a deadlock is found. It holds `operation` in between.
+  void note_polling(const Operation& operation, bool begins);
   // The ids of the operations that have become done since the last call.
   std::vector<uint64_t> take_done();
 

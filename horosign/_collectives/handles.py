@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from horosign._errors import HorosignError
 from horosign._job import session as _session
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
 from horosign._job.session import Kind, Own, Pending
@@ -69,14 +70,23 @@ def join(device: int = -1) -> int:
         return own.submit(Kind.JOIN, own.everyone, Own("join()"), finish=lambda op: op.last_rank())
 
     session = _session.current()
-    with contextlib.ExitStack() as stack:
-        for hook in around_joining:
-            stack.enter_context(hook())
-        joins = [submit(session)]
+    joins: list[Pending] = []
+    refusal = None
+    try:
+        with contextlib.ExitStack() as stack:
+            for hook in around_joining:
+                stack.enter_context(hook())
+            joins.append(submit(session))
+    except HorosignError as error:
+        if not joins:
+            raise
+        refusal = error  # The join must still end, or the ranks' counts of operations would differ.
     # Only now, as the hooks may have needed all ranks of the host.
     if session.inner is not None:
         joins.insert(0, submit(session.inner))
     for pending in joins:
         last: int = pending.wait()
         pending.session.end_join()
+    if refusal is not None:
+        raise refusal
     return last

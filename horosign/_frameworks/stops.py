@@ -30,7 +30,7 @@ class _Pace(NamedTuple):
     def of(cls, optimizer: Wrapper) -> _Pace:
         schedule = optimizer._driver.schedule
         if isinstance(schedule, LocalSchedule):
-            return cls(schedule._delay + 1 + _SPARE_STEPS, schedule._warm_up.lasts())
+            return cls(schedule._delay + 1 + _SPARE_STEPS, schedule.warm_up.lasts())
         if isinstance(schedule, AsyncSchedule):
             return cls(2 + _SPARE_STEPS, False)
         return cls(2 if isinstance(schedule, DelayedSchedule) else 1, True)

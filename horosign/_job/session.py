@@ -137,6 +137,18 @@ class Pending:
         self.session.collect()
         return self.ended and all(event.query() for event in self.copies)
 
+    @contextlib.contextmanager
+    def polled(self) -> Iterator[None]:
+        """Around a loop that polls for it, so that the engine can tell a deadlock."""
+        if (operation := self.operation) is None:
+            yield
+            return
+        self.session.engine.note_polling(operation, True)
+        try:
+            yield
+        finally:
+            self.session.engine.note_polling(operation, False)
+
     def wait(self, *, for_any_stream: bool = True) -> Any:
         """The result. One that only the current stream will use need not wait for its copies."""
         if (operation := self.operation) is not None:

@@ -11,6 +11,7 @@ from horosign._job.reports import share
 from horosign._training import checks
 from horosign._training.replica import Replica
 from horosign._training.report import absent
+from horosign.optim._base import OptimizerBase
 from horosign.optim._parameters import Entry
 
 
@@ -31,6 +32,18 @@ def equalize(
     return differ
 
 
+def take_weights_of(root: int, replica: Replica, subject: str) -> None:
+    """With the masters of 16-bit weights. Every member calls it."""
+    entries, state = replica.entries, replica.optimizer.state
+    roots = dict.fromkeys(entries, root)
+    changed = equalize(replica, subject, [(e, e.weight.detach()) for e in entries], roots)
+    _torch.mark_changed([entry.parameter for entry, _ in changed])
+    if isinstance(replica.optimizer, OptimizerBase):
+        halves = (e for e in entries if e.dtype.itemsize == 2 and e.parameter.requires_grad)
+        equalize(replica, subject, [(e, e.master_in(state[e.parameter])) for e in halves], roots)
+    replica.voters.weights_changed()
+
+
 def mend(replica: Replica) -> None:
     """Of an optimizer that averages, whose replicas can part by the rounding of unlike hardware.
 
@@ -40,8 +53,4 @@ def mend(replica: Replica) -> None:
     reports = share(replica.session, replica.members, label, replica.meter.counts["steps"])
     if absent(reports, replica.members.ranks) is not None:
         return  # A broadcast needs all. The first step after the join compares them again.
-    root, entries = max(reports, key=lambda report: report.content).ranks[0], replica.entries
-    weights = [(entry, entry.weight.detach()) for entry in entries]
-    changed = equalize(replica, "mending", weights, dict.fromkeys(entries, root))
-    _torch.mark_changed([entry.parameter for entry, _ in changed])
-    replica.voters.weights_changed()
+    take_weights_of(max(reports, key=lambda report: report.content).ranks[0], replica, "mending")

@@ -161,3 +161,67 @@ def test_ranks_that_began_with_other_weights_can_still_be_saved(device, tmp_path
     hs.broadcast_parameters(model.state_dict(), 0)
     hs.save_checkpoint(tmp_path / "run.pt", model, optimizer)
     assert_replicas_equal(model)
+
+
+@two
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("flushes_again", [True, False])
+def test_a_rank_that_serves_with_swapped_weights_loses_no_progress(device, dtype, flushes_again):
+    ends = []
+    for swaps in (False, True):
+        weight = torch.zeros(200, device=device, dtype=dtype, requires_grad=True)
+        optimizer = wrap([weight], hs.Local(4), "SignSGD", lr=2**-6, weight_decay=0)
+        for _ in steps(60, 4):
+            weight.grad = torch.full_like(weight, -1 - hs.rank())
+            optimizer.step()
+        if swaps:
+            kept = weight.detach().clone()
+            weight.data.fill_(-hs.rank())
+            optimizer.flush()
+            assert (weight + 0.5).abs().max() < 0.01
+            weight.data.copy_(kept)
+        if flushes_again or not swaps:
+            optimizer.flush()
+        optimizer.step()
+        optimizer.flush()
+        ends.append(weight.detach())
+    assert all(((end - (60 + 4 + 2) / 2 * 2**-6).abs() < 0.01).all() for end in ends)
+
+
+@two
+def test_the_scheduler_of_a_rank_without_steps_is_not_compared(device):
+    params = parameters(device)
+    optimizer = wrap(params, hs.Local(4), "SGD")
+    take_steps(optimizer, steps(3, 0))
+    optimizer.param_groups[0]["lr"] /= 10
+    optimizer.flush()
+    assert_replicas_equal(params)
+
+
+@two
+def test_after_a_join_a_rank_without_steps_serves_optimizers_that_had_a_warm_up(device):
+    models = [parameters(device) for _ in range(2)]
+    optimizers = [wrap(params, hs.Local(4, warmup_steps=2), "SGD") for params in models]
+    for counts, ends in (((3, 3), [hs.join]), ((3, 0), [own.flush for own in optimizers])):
+        for step in steps(*counts):
+            for optimizer in optimizers:
+                take_steps(optimizer, [step])
+        for end in ends:
+            end()
+    assert_replicas_equal(models[0] + models[1])
+
+
+@two
+@leaves_a_wreck
+def test_a_join_that_raises_has_ended_and_the_run_can_be_saved(device, tmp_path):
+    model = torch.nn.ParameterList(parameters(device))
+    optimizer = wrap(model.parameters(), hs.Local(4), "SGD", on_nonfinite="raise")
+    for step in steps(2, 1):
+        take_steps(optimizer, [step])
+        hs.allreduce(torch.ones(1))
+    model[1].data[0, 0] = math.nan if hs.rank() else 0
+    with pytest.raises(hs.NonFiniteError, match="'p1' on rank 1"):
+        hs.join()
+    assert hs.allreduce(torch.ones(1), op=hs.Sum).item() == 2
+    hs.save_checkpoint(tmp_path / "run.pt", model, optimizer)
+    assert_replicas_equal(model)

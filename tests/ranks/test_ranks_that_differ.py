@@ -1,5 +1,7 @@
 """Ranks that differ are told in what, on every rank, and the job stays usable."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -141,6 +143,23 @@ def test_averaging_mends_a_forgotten_broadcast_before_the_first_update(device):
     with warns("checksum of '1'", "on rank 1", "take the weights of one"):
         for number in range(3):
             rig.step(push(number))
+
+
+def test_mended_replicas_of_16_bits_stay_equal(device):
+    model = weights(device, dtype=torch.bfloat16)
+    optimizer = hs.DistributedOptimizer(hs.optim.Signum(model.parameters(), 1e-3), op=hs.Average)
+    with warns("checksum", "take the weights of one"):
+        for number in range(24):
+            optimizer.param_groups[0]["lr"] = 1e-3 * (1 + hs.rank() * (number == 2))
+            optimizer.zero_grad()
+            push(number)(model)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*lr of parameter group")
+                optimizer.step()
+            if number == 3:
+                optimizer.flush()
+    own = [parameter.tolist() for parameter in model]
+    assert own == hs.broadcast_object(own)
 
 
 def test_after_a_join_averaging_goes_on_from_the_rank_that_has_trained_longest(device):

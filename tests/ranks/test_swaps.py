@@ -204,3 +204,32 @@ def test_a_rank_that_has_taken_no_step_since_the_last_flush_can_swap_or_load(dev
         optimizer.flush()
         ends.append(params)
     assert_equal(ends[1], values(ends[0]))
+
+
+@every_schedule
+def test_a_swap_with_no_step_since_a_load_or_another_swap_gives_one_model(device, kind, tmp_path):
+    path = hs.broadcast_object(tmp_path / "run.pt")
+    params, optimizer = trained(device, kind)
+    hs.save_checkpoint(path, model := torch.nn.ParameterList(params), optimizer)
+    saved = values(params)
+    for loads in (False, False, True):
+        if loads:
+            hs.load_checkpoint(path, model, optimizer)
+        kept = copies(params)
+        put(params, average(params))
+        optimizer.flush()
+        assert_replicas_equal(params)
+        put(params, kept)
+        optimizer.flush()
+        assert_equal(params, saved)
+
+
+def test_under_local_a_parameter_may_be_frozen_straight_after_a_swap_is_undone(device):
+    flushed, _ = plain_run(device, "Local")
+    params, optimizer = trained(device, "Local")
+    put(params, swap_and_flush(params, optimizer, "Local"))
+    params[0].requires_grad_(False).grad = None
+    optimizer.step()
+    optimizer.flush()
+    assert_equal(params[:1], flushed[:1])
+    assert_replicas_equal(params)

@@ -23,6 +23,7 @@ from horosign._job.session import Own, Pending
 from horosign._training import checks
 from horosign._training.chain import Links
 from horosign._training.local.turns import Turns
+from horosign._training.mending import take_weights_of
 from horosign._training.replica import Replica
 from horosign.optim._parameters import Entry
 
@@ -33,16 +34,24 @@ class _Ended:
     masters: dict[Entry, torch.Tensor]  # As they were, where the model held other weights.
     alike: set[Entry]  # Those of the masters that all ranks had alike.
     entries: Sequence[Entry]
-    weights: str = ""  # The digest of those that the flush left.
 
 
 class Flushes:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self._ended: _Ended | None = None
+        self.forget()
 
     def forget(self) -> None:
-        self._ended = None
+        self._ended: _Ended | None = None
+        self._left: str | None = None  # The digest of the weights after the last flush or load.
+
+    def loaded(self) -> None:
+        self.forget()
+        if len(self._replica.voters.given.ranks or ()) > 1:
+            self._left = self._digest()
+
+    def _digest(self) -> str:
+        return digest(checks.describe_weights(self._replica.weights()))
 
     def tell(self, subject: str, content: object, quiet: bool = False) -> Pending:
         """All ranks, even those that hold other shards, so that all go on alike."""
@@ -63,22 +72,25 @@ class Flushes:
 
     def undone(self) -> Links:
         """Gives the turns that the last flush has ended, if the script has taken it back."""
-        if (ended := self._ended) is None:
+        if self._left is None:
             return None
-        weights = digest(checks.describe_weights(self._replica.weights()))
-        # A shard may be empty or frozen, so it is enough that a voter has any that has changed.
-        own = [self._replica.voters.position, weights != ended.weights]
+        replica, weights = self._replica, self._digest()
+        # A shard may be empty or frozen, so it is enough that a replica has any that has changed.
+        own = [replica.members.position, weights != self._left]
         by_shard, said = yield from self._compare("weights since the flush", weights, own)
-        changed = {voter for voter, has_changed in said if has_changed}
-        if not changed or ended.entries is not self._replica.entries:
+        if not (changed := {place for place, has_changed in said if has_changed}):
             return None
-        self.forget()
-        is_undone = _differ(by_shard) and len(changed) == self._replica.voters.count
+        is_swap = _differ(by_shard) and len(changed) == replica.members.size
+        ended, self._ended = self._ended, None
+        if ended is None or ended.entries is not replica.entries:
+            if is_swap:  # There are no shared weights from which to measure these.
+                take_weights_of(replica.members.ranks[0], replica, "swap")
+            return None
         # A master counts only where it rounds to its weight, so an old one spoils no load.
-        for entry in ended.masters if is_undone else ended.alike:
+        for entry in ended.masters if is_swap else ended.alike:
             if (master := ended.turns.shared.master(entry)) is not None:
                 master.copy_(ended.masters[entry])
-        return ended.turns if is_undone else None
+        return ended.turns if is_swap else None
 
     def average(self, turns: Turns, check: Callable[[str], None]) -> Links:
         """`check` is told where a NaN is, if anywhere. If it raises on any rank, all raise."""
@@ -113,8 +125,7 @@ class Flushes:
         if len(replica.voters.given.ranks or ()) == 1:
             return
         sums = checks.describe_weights(replica.weights())
-        if self._ended is not None:
-            self._ended.weights = digest(sums)
+        self._left = digest(sums)
         if compares and _differ((yield from self._compare("replicas", digest(sums)))[0]):
             by_shard, _ = yield from self._compare("replicas", sums)
             text = max(map(first_difference, by_shard.values()), key=bool)

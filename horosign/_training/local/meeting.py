@@ -19,12 +19,15 @@ from horosign._job.process_sets import ProcessSet, global_process_set, resolve
 from horosign._job.reports import post
 from horosign._job.session import Own
 from horosign._training.chain import Awaitable, Chain, Links
+from horosign._training.schedules.warm_up import WarmUp
 
 _POLL_SECONDS = 0.001
 
 
 class Guest(Protocol):
     """An optimizer under `Local`."""
+
+    warm_up: WarmUp
 
     @property
     def is_outstanding(self) -> bool: ...
@@ -86,22 +89,29 @@ def _meet(
     """`flushed` says, of each optimizer that this rank flushes, whether to compare its replicas."""
     while True:
         name = Own("the flush of local steps", counted=True)
-        said = [intent, list(guests), list(flushed.items())]
-        arrival = post(*resolve(process_set), name, said, quiet=True, awaits_joined=True)
+        present = [[number, guest.warm_up.taken] for number, guest in guests.items()]
+        said = [intent, present, list(flushed.items())]
+        # A turn that it offers, or the join, says for whom this rank waits.
+        quiet = bool(flushed) or intent is Intent.JOIN
+        arrival = post(*resolve(process_set), name, said, quiet=quiet, awaits_joined=True)
         # Another rank may have dropped an optimizer that this one does not flush.
         servers = {n: Chain(guest.serve(quiet=n not in flushed)) for n, guest in guests.items()}
         if list(servers) == list(flushed) and len(servers) == 1:
             yield next(iter(servers.values()))
         else:
-            yield _Serving(list(servers.values()), [arrival])
+            with arrival.polled():
+                yield _Serving(list(servers.values()), [arrival])
         reports = yield arrival
-        intents, present, wishes = zip(*(report.content for report in reports), strict=True)
-        common = sorted(set(guests).intersection(*present))
+        intents, listed, wishes = zip(*(report.content for report in reports), strict=True)
+        warm_ups = list(map(dict, listed))
+        common = sorted(set(guests).intersection(*warm_ups))
         for number in guests.keys() - common:  # It is garbage, and its offer stays unanswered.
             del _guests[process_set][number]
         guests = {number: guests[number] for number in common}
         for number in common:
             yield servers[number]
+            # A rank that has joined early has missed some synchronous steps.
+            guests[number].warm_up.taken = max(own[number] for own in warm_ups)
         wanted = [pair for own in wishes for pair in own]
         if min(intents) == Intent.JOIN:
             wanted = [(number, True) for number in common if guests[number].is_outstanding]

@@ -40,7 +40,7 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         super().__init__(warm_up.reducer, choice)
         self.moves_weights = warm_up.moves_weights
         self.replica.description["exchange"] = self.replica.options.exchange
-        self._warm_up, self._choice = WarmUp(warm_up, choice.warmup_steps), choice
+        self.warm_up, self._choice = WarmUp(warm_up, choice.warmup_steps), choice
         self._comparisons = Comparisons(self.replica, awaits_joined=True)
         self._restarts = Skips(self.replica.options.on_nonfinite)
         self._momenta: Momenta = {}
@@ -69,11 +69,11 @@ class LocalSchedule(Deferred[Reducer[Any]]):
             self._flushes.forget()
             self._comparisons.clear()
             self._momenta, self._turn = {}, 0
-        self._warm_up.start_afresh()
+            self.warm_up.start_afresh()
 
     def step(self, scaling: Scaling | None) -> bool:
-        if self._warm_up.lasts():
-            return self._warm_up.schedule.step(scaling)
+        if self.warm_up.lasts():
+            return self.warm_up.schedule.step(scaling)
         may_update = scaling is None or scaling.allows_step()
         self._follow_model()
         return may_update
@@ -83,24 +83,31 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         trainable = self.trainable()
         if self._turns is not None:
             if self.planned is self.replica.entries and self._mask == trainable:
+                self._turns.swap.end()
                 return self._turns
             meeting.flush(self.replica.voters.given, self.replica.number, Intent.STEP_ON, False)
         self._flushes.tell("first step", f"{trainable:x}")
-        turns: Turns = run(self._open(trainable))
+        turns: Turns = run(self._open(trainable, steps=True))
         return turns
 
-    def _open(self, mask: int) -> Links:
+    def _open(self, mask: int, steps: bool) -> Links:
         """Gives the turns that follow a flush. Every member comes here, once any takes a step."""
         replica, choice = self.replica, self._choice
         entries = select(replica.entries, mask)
         turns = yield from self._flushes.undone()
-        self._flushes.forget()
-        if turns is None or turns.shared.entries != entries:
-            turns = None  # Frees the old shared weights first.
+        if turns is not None and turns.shared.entries != entries:
+            turns.swap.end()
+            yield from self._flushes.average(turns, self._check_before_flush)
+            turns = None
+        self._flushes.forget()  # Frees the old shared weights before there are new ones.
+        if turns is None:
             self.reducer.start_afresh(True)  # Frees the buffers of the warm-up.
             momenta = self._momenta if choice.outer_momentum else None
             turns = Turns(replica, Shared(replica.optimizer, entries, momenta), choice)
-            self._comparisons.open(mask, self.reducer.has_loaded)
+            # The scheduler of a rank that takes no step may be anywhere, as after a load.
+            self._comparisons.open(mask, self.reducer.has_loaded or not steps)
+        elif steps:
+            turns.swap.end()
         self._adopt(turns)
         return turns
 
@@ -112,8 +119,8 @@ class LocalSchedule(Deferred[Reducer[Any]]):
 
     def after_step(self) -> None:
         self.attach()
-        if self._warm_up.lasts():
-            self._warm_up.taken += 1
+        if self.warm_up.lasts():
+            self.warm_up.taken += 1
             return
         turns = self._turns or self._follow_model()
         # First, since the part that is due may be the one whose turn has come again.
@@ -125,6 +132,7 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         turns.send(turn)
         self._count(turns, turn)
         self._take_in(turns, self._delay)
+        turns.swap.look()
         self._rule_on(nonfinite)
 
     def _count(self, turns: Turns, turn: Turn) -> None:
@@ -163,7 +171,7 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         self.attach(has_work=False)
         self.refresh()
         self.begin_flush()
-        if self._warm_up.lasts():  # No rank can serve a synchronous step that it does not take.
+        if self.warm_up.lasts():  # No rank can serve a synchronous step that it does not take.
             reports = replica.barrier.wait(replica.number, lambda: StepReport("flushes"))
             require_same_deed(reports, SAME_STEPS)
         meeting.flush(replica.voters.given, replica.number, Intent.FLUSH, compares)
@@ -191,24 +199,27 @@ class LocalSchedule(Deferred[Reducer[Any]]):
             if not (masks := [report.content for report in reports if report.content]):
                 return
             self.refresh()
-            turns = yield from self._open(int(masks[0], 16))
+            turns = yield from self._open(int(masks[0], 16), steps=False)
+        is_swapped = not self._shows_shared and turns.swap.review()
         with self._comparisons.explaining():
             for sent in turns.sent:
                 for pending in sent.pending:  # noqa: UP028  It is given results, unlike a list.
                     yield pending
-            while (yield from self._offer_turn(turns, quiet)):
+            while (yield from self._offer_turn(turns, is_swapped, quiet)):
                 pass
 
-    def _offer_turn(self, turns: Turns, quiet: bool) -> Links:
+    def _offer_turn(self, turns: Turns, is_swapped: bool, quiet: bool) -> Links:
         """Says whether it took place. If not, nothing has changed."""
         if len(turns.sent) > self._delay:
             self._leave_shared_weights()
-            self._take_in(turns, self._delay, reviews=False)
+            due = list(turns.sent)[: len(turns.sent) - self._delay]
+            with turns.swap.around_outer_steps(part for own in due for part in own.parts):
+                self._take_in(turns, self._delay, reviews=False)
         turn = turns.blank(self._turn)
         # While its last ballot for the part awaits the outer step, a new one would say it again.
         is_repeat = len(turns.sent) >= self._round
-        if not is_repeat and turns.measure([turn]):
-            turn.abstain()  # The flush itself will deal with the NaN.
+        if not is_repeat and (turns.measure([turn]) or is_swapped):
+            turn.abstain()  # The flush itself will deal with a NaN.
         turns.send(turn, is_optional=True, quiet=quiet)
         is_needed = True
         for pending in turn.pending:
@@ -225,6 +236,7 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         if self._turns is None and (turns := (yield from self._flushes.undone())):
             self._adopt(turns)
         if self._turns is not None:
+            self._turns.swap.review()
             yield from self._flushes.average(self._turns, self._check_before_flush)
             self.forget()
             self.counted = {}
@@ -239,7 +251,7 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         self.replica.refresh()
         known = (entry for entry in self.replica.entries if entry.parameter in momenta)
         return shared | {
-            "warmup_steps_taken": self._warm_up.taken,
+            "warmup_steps_taken": self.warm_up.taken,
             "turn": self._turn,
             "outer_momenta": {
                 e.index: _torch.sharded_like(e.parameter, momenta[e.parameter]) for e in known
@@ -248,9 +260,9 @@ class LocalSchedule(Deferred[Reducer[Any]]):
 
     def load_shared_state(self, shared: Mapping[str, Any]) -> None:
         super().load_shared_state(shared)
-        self._flushes.forget()
+        self._flushes.loaded()
         entries, saved = self.replica.entries, shared.get("outer_momenta", {})
         pairs = ((entries[index].parameter, momentum) for index, momentum in saved.items())
         self._momenta = {parameter: own_shard(parameter, momentum) for parameter, momentum in pairs}
         self._turn = shared.get("turn", 0) % self._round
-        self._warm_up.taken = shared.get("warmup_steps_taken", self._warm_up.taken)
+        self.warm_up.taken = shared.get("warmup_steps_taken", self.warm_up.taken)

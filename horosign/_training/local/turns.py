@@ -15,6 +15,7 @@ from horosign._kernels import WORD_BITS
 from horosign._outer.parts import Code, Part, Parts
 from horosign._outer.shared import Shared
 from horosign._training.chain import Awaited, Links
+from horosign._training.local.swaps import Swap
 from horosign._training.replica import Replica
 from horosign._training.schedules.choices import Local
 from horosign.optim._bucket import first_nonfinite
@@ -41,6 +42,7 @@ class Turns:
         self._replica, self.shared, self._choice = replica, shared, choice
         self.parts = Parts(shared, int(choice.steps))
         self._is_whole = choice.bits == 32
+        self.swap = Swap(shared)
         self.count = 0
         self.sent: deque[Turn] = deque()  # Their outer steps have yet to be taken.
         # In a sharded exchange: what this rank, as the owner of a shard, has yet to pass on.

@@ -11,18 +11,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from horosign import _log, _torch
+from horosign import _log
 from horosign._job import exits, lifecycle, session
 from horosign._job.process_sets import global_process_set, resolve
 from horosign._job.reports import Report, share
 from horosign._torch import Scaling
-from horosign._training.mending import equalize
+from horosign._training.mending import equalize, take_weights_of
 from horosign._training.reducers.base import Reducer
 from horosign._training.report import Mark
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Choice
 from horosign._training.weights.base import MakeWeights, SharedWeights
-from horosign.optim._base import OptimizerBase
 from horosign.optim._parameters import Entry, mask_of
 
 _Reducer = TypeVar("_Reducer", bound=Reducer[Any])
@@ -88,18 +87,9 @@ class Deferred(Schedule[_Reducer]):
         if self.replica.session is self._home:
             return
         if any(report.content for report in self._share("restart", self._has_abandoned)):
-            self._take_first_ranks_weights()  # Ranks may have stopped at different verdicts.
+            self.replica.refresh()  # Ranks may have stopped at different verdicts.
+            take_weights_of(self.replica.members.ranks[0], self.replica, "restart")
         self._home, self._has_abandoned = self.replica.session, False
-
-    def _take_first_ranks_weights(self) -> None:
-        self.replica.refresh()
-        entries, state = self.replica.entries, self.replica.optimizer.state
-        roots = dict.fromkeys(entries, self.replica.members.ranks[0])
-        changed = self._equalize("restart", [(e, e.weight.detach()) for e in entries], roots)
-        _torch.mark_changed([entry.parameter for entry, _ in changed])
-        if isinstance(self.replica.optimizer, OptimizerBase):
-            halves = (e for e in entries if e.dtype.itemsize == 2 and e.parameter.requires_grad)
-            self._equalize("restart", [(e, e.master_in(state[e.parameter])) for e in halves], roots)
 
     def _share(self, subject: str, content: object) -> list[Report[Any]]:
         label = f"the {subject} of optimizer {self.replica.number}"
