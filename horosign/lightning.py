@@ -18,7 +18,7 @@ from lightning.pytorch.strategies import DDPStrategy, Strategy, StrategyRegistry
 from torch.utils.data import IterableDataset
 
 from horosign._collectives.checksums import checksums
-from horosign._collectives.objects import allgather_object, broadcast_object
+from horosign._collectives.objects import allgather_plain, broadcast_plain
 from horosign._errors import MismatchError
 from horosign._frameworks import (
     ends,
@@ -184,13 +184,13 @@ class HorosignStrategy(DDPStrategy):
 
     def on_train_start(self) -> None:
         self._step_logged = self.lightning_module.global_step
-        if len(set(steps := allgather_object(self._step_logged))) > 1:
+        if len(set(steps := allgather_plain(self._step_logged, "the first step"))) > 1:
             raise MismatchError(
                 f"the ranks would start from the steps {steps}; give ckpt_path a checkpoint that "
                 "every host has"
             )
         trainer, self._team.points.is_idle = self.lightning_module.trainer, False
-        lengths = set(allgather_object(trainer.num_training_batches))
+        lengths = set(allgather_plain(trainer.num_training_batches, "the length of an epoch"))
         # With max_steps, ranks take the same steps however their epochs fall.
         counts_epochs = self._team.has_schedule and trainer.max_steps == -1
         self._may_be_uneven = counts_epochs and (len(lengths) > 1 or math.inf in lengths)
@@ -217,7 +217,9 @@ class HorosignStrategy(DDPStrategy):
         for callback in module.trainer.callbacks if self._team.has_schedule else ():
             if isinstance(callback, WeightAveraging) and callback._average_model is not None:
                 own = digest(checksums(callback._average_model.parameters()))
-                for _ in range(2 if len(set(allgather_object(own))) > 1 else 0):
+                for _ in range(
+                    2 if len(set(allgather_plain(own, "the end of an epoch"))) > 1 else 0
+                ):
                     callback._swap_models(module)
                     self._settle("a swap for the average of the weights")
 
@@ -282,9 +284,10 @@ class HorosignStrategy(DDPStrategy):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        if len(set(allgather_object(checkpoint.get("global_step")))) > 1:
+        if len(set(allgather_plain(checkpoint.get("global_step"), "a checkpoint's step"))) > 1:
             # After epochs of unequal lengths. All hosts must resume from one step.
-            checkpoint |= broadcast_object({k: checkpoint[k] for k in _PROGRESS if k in checkpoint})
+            progress = {key: checkpoint[key] for key in _PROGRESS if key in checkpoint}
+            checkpoint |= broadcast_plain(progress, "a checkpoint's progress")
         self._saves.save(checkpoint, filepath, storage_options)
 
     def remove_checkpoint(self, filepath: Any) -> None:

@@ -12,7 +12,7 @@ import transformers.trainer
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from horosign import _log
-from horosign._collectives.objects import allgather_object
+from horosign._collectives.objects import allgather_plain
 from horosign._frameworks import (
     joining,
     private,
@@ -219,7 +219,8 @@ class TrainerMixin:
         # Each rank has counted its own for all, so their mean is the true sum.
         state = self.state
         tokens, flos = zip(
-            *allgather_object((state.num_input_tokens_seen, state.total_flos)), strict=True
+            *allgather_plain((state.num_input_tokens_seen, state.total_flos), "the tokens seen"),
+            strict=True,
         )
         state.num_input_tokens_seen = sum(tokens) // len(tokens)
         state.total_flos = sum(flos) / len(flos)
