@@ -123,7 +123,7 @@ def staged(
             with together(LABEL, failure):
                 if staging.is_first:
                     _finish(hidden, replaced())
-        except Exception:
+        except (OSError, ValueError):  # After a lost rank, another may have gone on to seal it.
             shutil.rmtree(hidden, ignore_errors=True)
             raise
         with together(LABEL, failure):
