@@ -104,7 +104,8 @@ def test_the_language_model_learns_on_a_thirtieth_of_the_bytes(outputs):
 def test_local_steps_learn_on_far_fewer_bytes(outputs):
     loss, saving = last_line(outputs["local"], r"held-out loss ([\d.]+) nats per byte")
     assert loss < 3.2
-    assert 80 < saving <= 4 * 32 / 1.25
+    # Forty steps of 32 bits become ten ballots of 1.25 bits and a flush of four.
+    assert 70 < saving <= 40 * 32 / (10 * 1.25 + 4)
     *_, saving = last_line(outputs["local gan"], r"\d of 8 modes found, \d+% of points on one")
     assert 1.7 < saving <= 2
 

@@ -6,6 +6,10 @@ from pathlib import Path
 
 from jobs import ROOT
 
+# The files whose tests lean most on the transport, or on the number of ranks.
+CORE = frozenset({"collectives", "matching", "vote", "elastic", "stragglers"})
+TRAINING = frozenset({"sign_steps", "local", "async"})
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -14,12 +18,11 @@ class Kind:
     python: Path = Path(sys.executable)
     variables: dict[str, str] = field(default_factory=dict)
     leaves_to: tuple[int, ...] = ()  # It leaves out a test that allows one of these sizes.
-    # It repeats what the sizes 2 and 3 show, so outside CORE its runs of those tests are `long`.
+    # It repeats what the sizes 2 and 3 show, so outside `core` its runs of those tests are `long`.
     repeats: bool = True
+    core: frozenset[str] = CORE
 
 
-# The files whose tests lean most on the transport, or on the number of ranks.
-CORE = {"collectives", "matching", "vote", "sign_steps", "local", "async", "elastic", "stragglers"}
 ZEROMQ = {"HOROSIGN_TRANSPORT": "zmq"}
 KINDS = [
     Kind("np1", 1, repeats=False),
@@ -29,14 +32,14 @@ KINDS = [
     Kind("np5", 5),
     Kind("mpich2", 2, python=ROOT / ".venv-mpich/bin/python"),
     # Each test once over ZeroMQ. horosignrun only starts these, and gives them torch's variables.
-    Kind("zmq3", 3, variables={**ZEROMQ, "HOROSIGN_SECRET": "open sesame"}),
+    Kind("zmq3", 3, variables={**ZEROMQ, "HOROSIGN_SECRET": "open sesame"}, core=CORE | TRAINING),
     Kind("zmq2", 2, variables=ZEROMQ, leaves_to=(3,)),
     Kind("zmq4", 4, variables=ZEROMQ, leaves_to=(2, 3)),
 ]
 
 
 def is_long(item, kind):
-    is_core = item.path.stem.removeprefix("test_") in CORE
+    is_core = item.path.stem.removeprefix("test_") in kind.core
     return kind.repeats and not is_core and (runs_at(item, 2) or runs_at(item, 3))
 
 

@@ -357,7 +357,7 @@ def test_a_checkpoint_of_fewer_ranks_loads_with_its_outer_momentum(device, tmp_p
     hs.save_checkpoint(path := tmp_path / "c.pt", *pairs[0])
     if hs.rank() == 0:
         kinds, parts = checkpoint_file.read(path)
-        checkpoint_file.write(path, kinds, parts[:2])
+        checkpoint_file.write(path, 1, kinds, parts[:2])
     hs.load_checkpoint(path, *pairs[1])
     saved, loaded = (optimizer._driver.schedule.shared_state() for _, optimizer in pairs)
     assert loaded["turn"] == 2 and all(m.any() for m in loaded["outer_momenta"].values())

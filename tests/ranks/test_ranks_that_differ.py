@@ -171,7 +171,7 @@ def test_after_a_join_averaging_goes_on_from_the_rank_that_has_trained_longest(d
         optimizer.step()
     hs.join()
     longest = hs.broadcast_object([p.detach().cpu() for p in model], 1)
-    with warns("checksum of '0'", "take the weights of one"):
+    with warns("checksum of 'parameter.0'", "take the weights of one"):
         optimizer.flush()
     assert all(torch.equal(p.cpu(), own) for p, own in zip(model, longest, strict=True))
 

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 
 import horosign as hs
+from horosign import _torch
 from horosign._backend import starting
-from horosign._job import session
 
 pytestmark = [pytest.mark.ranks(1, 2, 3), pytest.mark.filterwarnings("ignore::FutureWarning")]
 CARRIED = [torch.float32, torch.bool, torch.complex64, torch.uint16, torch.float8_e4m3fn]
@@ -59,7 +59,7 @@ def ranks():
 def test_it_has_the_ranks_of_the_job_and_leaves_nccl_to_horosign():
     assert (dist.get_backend(), dist.group.WORLD.name()) == ("horosign", "horosign")
     assert (dist.get_rank(), dist.get_world_size()) == (hs.rank(), hs.size())
-    assert not session.current().nccl_is_taken()
+    assert not _torch.has_nccl_group()
 
 
 def test_all_reduce_takes_every_op(of):
