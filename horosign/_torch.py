@@ -24,6 +24,17 @@ backward_id: Callable[[], int] = torch._C._current_graph_task_id
 LIBUV_TAKES_SOCKETS = torch.__version__ >= "2.8"
 
 
+@contextlib.contextmanager
+def setting(holder: object, name: str, value: object = True) -> Iterator[None]:
+    """Give an attribute another value for the length of a block."""
+    before = getattr(holder, name)
+    setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        setattr(holder, name, before)
+
+
 def mark_changed(tensors: Iterable[torch.Tensor]) -> None:
     """Tell autograd of writes through raw pointers."""
     torch.autograd.graph.increment_version(list(tensors))
@@ -213,11 +224,8 @@ def saving_in_any_group() -> Iterator[None]:
             wrapper.coordinator_rank = first
         return wrapper
 
-    saver._DistWrapper = mended
-    try:
+    with setting(saver, "_DistWrapper", mended):
         yield
-    finally:
-        saver._DistWrapper = stock
 
 
 def load_shards_alone(shards: dict[str, Any], reader: Any) -> None:

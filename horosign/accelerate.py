@@ -29,8 +29,8 @@ from horosign._frameworks import (
 from horosign._frameworks.points import Kind, Point
 from horosign._frameworks.team import Team, take_options
 from horosign._job import reports, session
-from horosign._training import hooks
-from horosign._training.wrapper import setting
+from horosign._torch import setting
+from horosign._training.handle import Handle, after_training_loss
 
 __all__ = ["Accelerator"]
 
@@ -62,7 +62,7 @@ def _refuse_rivals(arguments: Mapping[str, object]) -> None:
 def _await_all_ranks(call: str) -> None:
     """Scripts make such a call on the main process alone, which would then wait for ever."""
     job = session.current()
-    pending = reports.post(job, job.everyone, session.Own(f"{call} on every rank"), None)
+    pending = reports.post(job, job.everyone, session.Label(f"{call} on every rank"), None)
     deadline = time.monotonic() + job.settings.timeout_seconds
     while job.rank == 0 and not pending.poll():
         if time.monotonic() > deadline:
@@ -85,8 +85,7 @@ class _Optimizer(AcceleratedOptimizer):
     @property
     def step_was_skipped(self) -> bool:
         """For schedulers, which a rank's own overflow must not put out of step with the others'."""
-        driver = self.optimizer._driver
-        return bool(driver.has_overflowed and not driver.schedule.steps_alone)
+        return Handle(self.optimizer).all_skipped_last_step
 
 
 class _Passes:
@@ -174,7 +173,7 @@ class Accelerator(accelerate.Accelerator):
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         for wrapper in self._team.optimizers:
-            if getattr(scheduler, "optimizer", None) is wrapper._driver.optimizer:
+            if getattr(scheduler, "optimizer", None) is Handle(wrapper).inner:
                 scheduler.optimizer = wrapper
         return super().prepare_scheduler(scheduler)
 
@@ -223,7 +222,7 @@ class Accelerator(accelerate.Accelerator):
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         super().backward(loss, **kwargs)
         if kwargs.get("inputs") is None:
-            hooks.after_training_loss()
+            after_training_loss()
 
     def no_sync(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
         return self._team.no_sync()

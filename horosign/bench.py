@@ -18,7 +18,7 @@ import horosign as hs
 from horosign import _kernels
 from horosign._collectives import options, requests
 from horosign._job import session as _session
-from horosign._job.session import Own
+from horosign._job.session import Label
 from horosign._training import forecast
 from horosign.optim._base import Alone, SignOptimizerBase
 from horosign.optim._nonfinite import Skips
@@ -69,7 +69,7 @@ def _vote(parameters: int, device: torch.device, *, sharded: bool) -> Callable[[
     ballot = torch.zeros(1, words, dtype=torch.int64, device=device)
     verdict = ballot.new_zeros(options.verdict_planes(hs.size(), abstain=False), words)
 
-    name, everyone = Own("bench"), hs.global_process_set
+    name, everyone = Label("bench"), hs.global_process_set
     return lambda: requests.exchange(
         ballot, verdict, name, everyone, sharded=sharded, wake=False
     ).wait()

@@ -32,8 +32,8 @@ from horosign._frameworks.points import Point
 from horosign._frameworks.team import Team, take_options
 from horosign._job import lifecycle
 from horosign._job.reports import digest
-from horosign._training import hooks
-from horosign._training.wrapper import setting
+from horosign._torch import setting
+from horosign._training.handle import after_training_loss
 from horosignrun import _launched
 
 __all__ = ["HorosignStrategy"]
@@ -231,7 +231,7 @@ class HorosignStrategy(DDPStrategy):
         return ends.Evened.of(dataloader) if evens else dataloader
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
-        hooks.after_training_loss()
+        after_training_loss()
 
     def block_backward_sync(self) -> Any:
         return self._team.no_sync()

@@ -25,7 +25,7 @@ from horosign._frameworks.points import Point
 from horosign._frameworks.team import take_options
 from horosign._frameworks.trainer_loss import LoggedLoss
 from horosign._job import queries
-from horosign._training.wrapper import setting
+from horosign._torch import setting
 from horosign.accelerate import Accelerator, _refuse_rivals
 
 __all__ = ["Trainer", "TrainerMixin"]

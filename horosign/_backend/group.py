@@ -23,7 +23,7 @@ from horosign._backend.work import Work
 from horosign._errors import HorosignError
 from horosign._job import lifecycle
 from horosign._job.process_sets import ProcessSet, resolve
-from horosign._job.session import Kind, Members, Own, Session, current
+from horosign._job.session import Kind, Label, Members, Session, current
 
 NAME = "horosign"
 
@@ -92,7 +92,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
             if work.writes_to(addresses):
                 work.wait()
         label = f"torch.distributed.{function} in group {self._name}"
-        return Call(function, Own(label, counted=True), self._everyone)
+        return Call(function, Label(label, counted=True), self._everyone)
 
     def _unwritten_works(self) -> list[Work]:
         with self._lock:
@@ -258,7 +258,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         if source == target:
             raise call.refusal("names this very rank; copy the tensor instead")
         label = f"torch.distributed.send from rank {source} with tag {tag} in group {self._name}"
-        call = Call(function, Own(label, counted=True), _Ranks([source, target], self._own))
+        call = Call(function, Label(label, counted=True), _Ranks([source, target], self._own))
         started = [operations.broadcast(call, tensor, source) for tensor in tensors]
         return Work(call, started, tensors if target == self._own else [None] * len(tensors))
 

@@ -15,7 +15,7 @@ from horosign import _kernels
 from horosign._collectives import options, requests
 from horosign._errors import UsageError
 from horosign._job.process_sets import ProcessSet
-from horosign._job.session import Own, Pending, current
+from horosign._job.session import Label, Pending, current
 
 Tensors = Sequence[torch.Tensor]
 
@@ -40,7 +40,7 @@ class Call(NamedTuple):
     """One collective of torch's."""
 
     function: str
-    name: Own
+    name: Label
     among: ProcessSet
 
     def refusal(self, cause: str) -> UsageError:

@@ -11,10 +11,10 @@ from horosign import _torch
 from horosign._collectives import requests
 from horosign._collectives.options import Sum
 from horosign._job.process_sets import global_process_set
-from horosign._job.session import Own
+from horosign._job.session import Label
 
-_STATISTICS = Own("the statistics of a SyncBatchNorm", counted=True)
-_GRADIENT_SUMS = Own("the backward of a SyncBatchNorm", counted=True)
+_STATISTICS = Label("the statistics of a SyncBatchNorm", counted=True)
+_GRADIENT_SUMS = Label("the backward of a SyncBatchNorm", counted=True)
 
 
 def _all_but_channels(batch: torch.Tensor) -> list[int]:

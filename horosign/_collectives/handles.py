@@ -11,7 +11,7 @@ from typing import Any
 from horosign._errors import HorosignError
 from horosign._job import session as _session
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
-from horosign._job.session import Kind, Own, Pending
+from horosign._job.session import Kind, Label, Pending
 
 _numbers = itertools.count(1)
 _handles: dict[int, tuple[Pending, Callable[[Any], Any]]] = {}
@@ -67,7 +67,9 @@ def join(device: int = -1) -> int:
     """
 
     def submit(own: _session.Session) -> Pending:
-        return own.submit(Kind.JOIN, own.everyone, Own("join()"), finish=lambda op: op.last_rank())
+        return own.submit(
+            Kind.JOIN, own.everyone, Label("join()"), finish=lambda op: op.last_rank()
+        )
 
     session = _session.current()
     joins: list[Pending] = []

@@ -10,7 +10,7 @@ import torch
 from horosign._collectives import packing, plain, requests
 from horosign._errors import HorosignError, NotPlainError
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
-from horosign._job.session import CPU, Name, Own, scoped
+from horosign._job.session import CPU, Label, Name, scoped
 
 # A message ends in one of these. An empty one says that its rank has raised another error.
 _CONTENT, _REFUSAL = b"c", b"r"
@@ -91,14 +91,14 @@ def broadcast_plain(
     value: Any, label: str, root_rank: int = 0, among: ProcessSet = global_process_set
 ) -> Any:
     """The root's `value`, for horosign's own use. It is plain data in every job."""
-    content = _broadcast(lambda: plain.dumps(value), root_rank, Own(label), among)
+    content = _broadcast(lambda: plain.dumps(value), root_rank, Label(label), among)
     is_root = resolve(among)[0].rank == root_rank
     return value if is_root else _opened(plain.loads, content, root_rank, label)
 
 
 def allgather_plain(value: Any, label: str, among: ProcessSet = global_process_set) -> list[Any]:
     """Every rank's `value`, for horosign's own use. It is plain data in every job."""
-    return _allgather(lambda: plain.dumps(value), plain.loads, label, Own(label), among)
+    return _allgather(lambda: plain.dumps(value), plain.loads, label, Label(label), among)
 
 
 def broadcast_object(

@@ -10,7 +10,7 @@ from horosign import _torch
 from horosign._collectives import requests
 from horosign._collectives.options import OP_NAMES, Average, Sum, resolve_op
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
-from horosign._job.session import Name, Own, scoped
+from horosign._job.session import Label, Name, scoped
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
@@ -25,7 +25,7 @@ def start(
     tensor: torch.Tensor, name: Name, op: int, process_set: ProcessSet
 ) -> Callable[[], torch.Tensor]:
     session, members = resolve(process_set)
-    label = name.label if isinstance(name, Own) else f"sparse allreduce {name!r}"
+    label = name.text if isinstance(name, Label) else f"sparse allreduce {name!r}"
     call = f"rank {session.rank}: {label}"
     if not isinstance(tensor, torch.Tensor) or not tensor.is_sparse:
         raise ValueError(f"{call} needs a COO tensor; use to_sparse_coo()")

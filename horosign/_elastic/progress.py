@@ -1,7 +1,7 @@
 """Taking samplers back to the last place up to which every rank's steps are in the weights.
 
 Under a schedule, a rank's own place says little about the others', and a dead rank cannot be
-asked. So each step is sent with a mark of its rank's place, which the schedule keeps once the
+asked. So each step is sent with its rank's position in the data, which the schedule keeps once the
 step's verdict has been applied.
 """
 
@@ -12,17 +12,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from horosign._elastic.sampler import ElasticSampler
-from horosign._training.report import Mark
-from horosign._training.schedules.deferred import Deferred
-from horosign._training.wrapper import Wrapper
+from horosign._training.handle import Handle, Position
 
 
-def deferred_schedule(optimizer: object) -> Deferred[Any] | None:
-    schedule = optimizer._driver.schedule if isinstance(optimizer, Wrapper) else None
-    return schedule if isinstance(schedule, Deferred) else None
-
-
-def _mark(samplers: Sequence[ElasticSampler]) -> Mark:
+def _position(samplers: Sequence[ElasticSampler]) -> Position:
     """The end of an epoch is the start of the next."""
     return [
         [int(own.epoch) + 1, 0]
@@ -38,23 +31,23 @@ class Progress:
     def __init__(self, values: Iterable[object]) -> None:
         values = list(values)
         self._samplers = [value for value in values if isinstance(value, ElasticSampler)]
-        self._schedules = list(filter(None, map(deferred_schedule, values)))
+        self._optimizers = [own for own in map(Handle.of, values) if own and own.has_schedule]
 
     def follow(self) -> None:
-        for schedule in self._schedules:
-            schedule.mark = functools.partial(_mark, self._samplers)
+        for optimizer in self._optimizers:
+            optimizer.send_positions(functools.partial(_position, self._samplers))
 
     def rewind(self, from_root: Callable[[Any], Any]) -> int | None:
-        """By rank 0's marks, as its weights are those that count. Every rank calls it.
+        """By rank 0's positions, as its weights are those that count. Every rank calls it.
 
         Returns the epoch that a sampler has gone back to, if any has.
         """
-        if not (self._samplers and self._schedules):
+        if not (self._samplers and self._optimizers):
             return None
-        marks = [mark for own in self._schedules for mark in own.counted.values() if mark]
+        applied = [at for own in self._optimizers for at in own.positions.values() if at]
         states = []
         for sampler, own, *others in zip(
-            self._samplers, _mark(self._samplers), *marks, strict=False
+            self._samplers, _position(self._samplers), *applied, strict=False
         ):
             epoch, processed = least = min([own, *others], key=tuple)
             place = {"epoch": epoch, "processed_num": processed} if least != own else {}
@@ -65,6 +58,6 @@ class Progress:
                 earlier.append(state["epoch"])
                 sampler._has_gone_back = True
             sampler.load_state_dict(state)
-        for schedule in self._schedules:
-            schedule.counted = {}
+        for optimizer in self._optimizers:
+            optimizer.positions = {}
         return min(earlier, default=None)

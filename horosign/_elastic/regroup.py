@@ -10,7 +10,7 @@ from horosign import _log
 from horosign._errors import HorosignError, RankLostError
 from horosign._job import lifecycle, process_sets
 from horosign._job.exits import end_job, ending_job_after
-from horosign._job.session import Kind, Own, Session, current
+from horosign._job.session import Kind, Label, Session, current
 from horosignrun.variables import HOPELESS
 
 
@@ -47,7 +47,7 @@ def regroup() -> int:
 def _close_together(session: Session) -> None:
     """Stop an engine that still works. Leaving releases the ranks that wait for this one."""
     # A rank that leaves for good does not submit this, so the others learn not to wait for it.
-    roll_call = session.submit(Kind.BARRIER, session.everyone, Own("the restart of elastic.run"))
+    roll_call = session.submit(Kind.BARRIER, session.everyone, Label("the restart of elastic.run"))
     session.engine.close()
     if session.fault() is None:
         roll_call.wait()

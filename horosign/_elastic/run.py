@@ -18,8 +18,8 @@ from horosign._errors import (
 )
 from horosign._job import session as _session
 from horosign._job.reports import share
-from horosign._job.session import Kind, Own
-from horosign._training.schedules.deferred import abandon_all, attach_all
+from horosign._job.session import Kind, Label
+from horosign._training.handle import abandon_all, attach_all
 from horosignrun.variables import HOPELESS
 
 _State = TypeVar("_State", bound=State)
@@ -123,5 +123,5 @@ def _finish_together() -> None:
     """A death in the last step may reach only some ranks, which then need the others to recover."""
     session = _session.active
     if session is not None and session.settings.min_np:
-        name = Own("the end of elastic.run")
+        name = Label("the end of elastic.run")
         session.submit(Kind.BARRIER, session.everyone, name, wake=False).wait()

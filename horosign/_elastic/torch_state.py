@@ -9,14 +9,12 @@ import torch
 
 from horosign import _torch
 from horosign._collectives.objects import broadcast_object, broadcast_plain
-from horosign._elastic.progress import Progress, deferred_schedule
+from horosign._elastic.progress import Progress
 from horosign._elastic.sampler import ElasticSampler
 from horosign._elastic.state import Keeper, ObjectState
 from horosign._job.queries import rank
 from horosign._state.broadcasts import broadcast_optimizer_state, broadcast_parameters
-from horosign._training.reducers.vote import Vote
-from horosign._training.schedules.base import Schedule
-from horosign._training.wrapper import Wrapper
+from horosign._training.handle import Handle
 
 
 class _ModuleKeeper(Keeper):
@@ -34,16 +32,13 @@ class _ModuleKeeper(Keeper):
 
 
 class _OptimizerKeeper(Keeper):
-    def _counter(self) -> Schedule[Any] | None:
+    def _counter(self) -> Handle | None:
         """The vote on another optimizer's gradients, which counts commits outside its state_dict.
 
         SignAdamW's carry is not kept: only a collective could gather it, and a load zeroes it.
         """
-        if isinstance(self.kept, Wrapper) and self.kept._driver.replica.is_member:
-            schedule = self.kept._driver.schedule
-            if isinstance(schedule.reducer, Vote) and not schedule.moves_weights:
-                return schedule
-        return None
+        handle = Handle.of(self.kept)
+        return handle if handle and handle.counts_commits else None
 
     def _counts(self) -> dict[str, Any]:
         return counter.shared_state() if (counter := self._counter()) else {}
@@ -53,14 +48,14 @@ class _OptimizerKeeper(Keeper):
             counter.load_shared_state(counts)
 
     def snapshot(self) -> Any:
-        schedule = deferred_schedule(self.kept)
-        return super().snapshot(), self._counts(), schedule and dict(schedule.counted)
+        handle = Handle.of(self.kept)
+        return super().snapshot(), self._counts(), handle and handle.positions
 
     def load(self, snapshot: Any) -> None:
         super().load(snapshot[0])
         self._load_counts(snapshot[1])
-        if schedule := deferred_schedule(self.kept):
-            schedule.counted = dict(snapshot[2])
+        if handle := Handle.of(self.kept):
+            handle.positions = snapshot[2]
         self.kept.zero_grad()
 
     def sync(self, from_root: Callable[[Any], Any]) -> None:

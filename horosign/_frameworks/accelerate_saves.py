@@ -17,7 +17,7 @@ from horosign._collectives.objects import allgather_plain
 from horosign._frameworks import finding, places, rank_files, staging
 from horosign._frameworks.staging import LABEL
 from horosign._state.together import together
-from horosign._training.wrapper import setting
+from horosign._torch import setting
 
 _STEM = "checkpoint_"
 

@@ -14,9 +14,8 @@ from typing import Any, NamedTuple
 from horosign._collectives.objects import allgather_plain, broadcast_object
 from horosign._frameworks.team import Team
 from horosign._job import reports, session
-from horosign._job.session import Own, Pending
-from horosign._training.local.schedule import LocalSchedule
-from horosign._training.schedules.asynchronous import AsyncSchedule
+from horosign._job.session import Label, Pending
+from horosign._training.handle import Handle
 from horosign._training.schedules.choices import Async, Local
 
 _passes = itertools.count()
@@ -61,7 +60,7 @@ def to_the_last(batches: Iterable[Batch], again: Callable[[], Iterable[Batch]]) 
     number, stand_ins, in_flight = next(_passes), _stand_ins(first, again), deque[Pending]()
     for place, batch in enumerate(itertools.chain([first], own, itertools.repeat(None))):
         name, samples = (
-            Own(f"batch {place} of pass {number} over a stream"),
+            Label(f"batch {place} of pass {number} over a stream"),
             batch and batch.samples,
         )
         told = reports.post(job, job.everyone, name, samples or 0, quiet=bool(samples))
@@ -77,8 +76,7 @@ def steps_may_differ(team: Team) -> bool:
     """Whether its schedules let a rank that has run out simply stop."""
     if not team.optimizers:
         return isinstance(team.options.get("schedule"), Local | Async)
-    schedules = (optimizer._driver.schedule for optimizer in team.optimizers)
-    return all(isinstance(own, LocalSchedule | AsyncSchedule) for own in schedules)
+    return all(Handle(own).allows_unequal_steps for own in team.optimizers)
 
 
 def longest(length: int | None) -> int | None:

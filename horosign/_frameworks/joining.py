@@ -16,7 +16,7 @@ from horosign._backend import starting
 from horosign._errors import HorosignError
 from horosign._job import lifecycle, queries, session, torch_group
 from horosign._job.settings import SECRET
-from horosign._training.wrapper import setting
+from horosign._torch import setting
 from horosignrun._launched import announced
 
 has_joined = False  # Whether the script has made one of horosign's classes.

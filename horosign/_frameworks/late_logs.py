@@ -6,14 +6,13 @@ from typing import Any
 
 from horosign._frameworks.team import Team
 from horosign._job import reports, session
-from horosign._job.session import Own, Pending
-from horosign._training.schedules.asynchronous import AsyncSchedule
-from horosign._training.schedules.deferred import Deferred
+from horosign._job.session import Label, Pending
+from horosign._training.handle import Handle
 
 
 def post(label: str, content: object, quiet: bool = False) -> Pending:
     job = session.current()
-    return reports.post(job, job.everyone, Own(label, counted=True), content, quiet=quiet)
+    return reports.post(job, job.everyone, Label(label, counted=True), content, quiet=quiet)
 
 
 def of_each_rank(pending: Pending) -> list[Any]:
@@ -26,9 +25,7 @@ def is_due(pending: Pending, age: int, team: Team) -> bool:
     A schedule has by then waited for a later step of every rank, so the report has come, and all
     ranks read it at one step. Only `Async` waits for nobody.
     """
-    schedules = [optimizer._driver.schedule for optimizer in team.optimizers]
-    if any(isinstance(own, AsyncSchedule) for own in schedules):
+    delays = [own.delay for own in map(Handle, team.optimizers) if own.has_schedule]
+    if None in delays:
         return pending.poll()
-    deferred = (own for own in schedules if isinstance(own, Deferred))
-    delays: list[Any] = [own.replica.description.get("delay", 1) for own in deferred]
-    return bool(age > max(delays, default=-1))
+    return all(age > delay for delay in delays if delay is not None)

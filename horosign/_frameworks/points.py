@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -20,9 +20,7 @@ from horosign._job import queries, session
 from horosign._job.reports import Report, digest, share
 from horosign._state.broadcasts import broadcast_parameters
 from horosign._state.optimizers import parameters_of
-from horosign._training.checks import OWN_GRADIENTS
-from horosign._training.schedules.deferred import Deferred
-from horosign._training.wrapper import Wrapper
+from horosign._training.handle import OWN_GRADIENTS, Handle, Wrapper
 
 _ON_EVERY_RANK = (
     "Under a schedule, evaluating and saving flush first, so do those on every rank and not on "
@@ -86,12 +84,11 @@ class Points:
         self._is_awaited = False  # Other ranks are at a point that this one has yet to reach.
 
     @property
-    def schedules(self) -> list[Deferred[Any]]:
-        schedules = (optimizer._driver.schedule for optimizer in self._optimizers)
-        return [schedule for schedule in schedules if isinstance(schedule, Deferred)]
+    def schedules(self) -> list[Handle]:
+        return [own for own in map(Handle, self._optimizers) if own.has_schedule]
 
     def steps(self) -> int:
-        return sum(own._driver.replica.meter.counts["steps"] for own in self._optimizers)
+        return sum(Handle(own).steps for own in self._optimizers)
 
     @property
     def _is_between_steps(self) -> bool:
@@ -170,7 +167,7 @@ class Points:
     def _flush(self) -> None:
         for schedule in () if self.is_idle else self.schedules:
             try:
-                schedule.flush(compares=False)
+                schedule.flush()
             except MismatchError as error:
                 raise MismatchError(f"{error}. {_ON_EVERY_RANK}") from None
 

@@ -29,6 +29,7 @@ from horosign._state.checkpoints import claims, file, numbering
 from horosign._state.generators import random_state, set_random_state
 from horosign._state.optimizers import join_spans, load_unconverted, on_cpu, parameters_of
 from horosign._state.together import blaming, together
+from horosign._training.handle import Handle
 
 FORMAT, VERSION = "horosign rank", 1
 Part = dict[str, Any]
@@ -54,7 +55,7 @@ def own_part(team: Team, replaced: Mapping[int, str]) -> Part:
             "kind": type(optimizer).__name__,
             "state": None if is_known else optimizer.state_dict(),
             "on_cpu": on_cpu(optimizer),
-            "job": optimizer._driver.schedule.shared_state(),
+            "job": Handle(optimizer).shared_state(),
         }
         for optimizer in team.optimizers
     ]
@@ -102,7 +103,7 @@ def _first_choice(team: Team, paths: Mapping[int, str]) -> int:
     if not paths:
         raise ValueError(f"other ranks have a file of their own there, but it has none; {_REMEDY}")
     # Where hosts vote, the ranks of one must all take the state of one host.
-    chosen = Hosts.of(global_process_set).mates[0] if team.is_by_host else queries.rank()
+    chosen = Hosts.of(global_process_set).own_ranks[0] if team.is_by_host else queries.rank()
     return chosen if chosen in paths else sorted(paths)[chosen % len(paths)]
 
 
@@ -159,7 +160,7 @@ def restore(
     fresh = list(map(succession.options_of, team.optimizers))
     kinds: list[str | None] = []
     for optimizer in team.optimizers:
-        optimizer._driver.schedule.attach(has_work=False)  # It may wait for the other ranks.
+        Handle(optimizer).attach()  # It may wait for the other ranks.
     with together(LABEL, failure):
         if has_parts:
             kinds = [
@@ -198,9 +199,7 @@ def restore(
                 load_unconverted(optimizer, saved["state"], saved["on_cpu"])
             elif saved["state"] is not None:
                 optimizer.load_state_dict(saved["state"])
-            if is_resized:
-                saved["job"].pop("carries", None)  # They count votes among those that saved them.
-            optimizer._driver.schedule.load_shared_state(saved["job"])
+            Handle(optimizer).load_shared_state(saved["job"], same_voters=not is_resized)
     for optimizer in team.optimizers:
         one_state.ensure(optimizer)
     return lambda: None if is_resized else set_random_state(part["random"])

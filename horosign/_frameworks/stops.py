@@ -12,10 +12,7 @@ from typing import NamedTuple
 
 from horosign._job import session
 from horosign._job.reports import post, share
-from horosign._training.local.schedule import LocalSchedule
-from horosign._training.schedules.asynchronous import AsyncSchedule
-from horosign._training.schedules.delayed import DelayedSchedule
-from horosign._training.wrapper import Wrapper
+from horosign._training.handle import Handle, Wrapper
 
 # Ranks that need not keep step post a poll at different steps, and read it when it is there. If the
 # script ties them together with collectives of its own, all must have read it by the step chosen.
@@ -28,12 +25,9 @@ class _Pace(NamedTuple):
 
     @classmethod
     def of(cls, optimizer: Wrapper) -> _Pace:
-        schedule = optimizer._driver.schedule
-        if isinstance(schedule, LocalSchedule):
-            return cls(schedule._delay + 1 + _SPARE_STEPS, schedule.warm_up.lasts())
-        if isinstance(schedule, AsyncSchedule):
-            return cls(2 + _SPARE_STEPS, False)
-        return cls(2 if isinstance(schedule, DelayedSchedule) else 1, True)
+        handle = Handle(optimizer)
+        lag = 1 + (1 if handle.delay is None else handle.delay)
+        return cls(lag + _SPARE_STEPS * handle.allows_unequal_steps, handle.is_in_lockstep())
 
 
 class Stops:
@@ -58,8 +52,8 @@ class Stops:
         return heard
 
     def _post(self) -> session.Pending:
-        job, number = session.current(), self._optimizers[0]._driver.replica.number
-        name = session.Own(f"the poll for signals of optimizer {number}", counted=True)
+        job, number = session.current(), Handle(self._optimizers[0]).number
+        name = session.Label(f"the poll for signals of optimizer {number}", counted=True)
         self.polls, self._posted_at = self.polls + 1, self.steps
         return post(job, job.everyone, name, [self.steps, sorted(self.own)], quiet=True)
 

@@ -16,7 +16,7 @@ from horosign._job import queries
 from horosign._job.process_sets import global_process_set
 from horosign._state.broadcasts import broadcast_parameters
 from horosign._state.optimizers import parameters_of
-from horosign._training.wrapper import DistributedOptimizer, Wrapper
+from horosign._training.handle import DistributedOptimizer, Handle, Wrapper
 from horosign.optim._base import SignOptimizerBase
 
 _OPTIONS = tuple(inspect.signature(DistributedOptimizer).parameters)[2:]
@@ -71,20 +71,20 @@ class Team:
             options = {"overlap": is_shared or not (votes and self.clips), **self.options}
             optimizer = DistributedOptimizer(optimizer, self._names(optimizer), **options)
             has_options = any(value is not None for value in self.options.values())
-            optimizer._driver.replica.is_alone = queries.size() == 1 and not has_options
+            Handle(optimizer).adopt(steps_alone=queries.size() == 1 and not has_options)
             if not signs and op is None and not options.get("schedule") and queries.size() > 1:
                 _log.say(
                     f"{name} will send as much as under DDP; to send less, use hs.optim.SignAdamW "
                     "or pass schedule=hs.Local(16)"
                 )
-        elif self.options and not optimizer._driver.replica.is_integrated:
+        elif self.options and not Handle(optimizer).is_adopted:
             raise ValueError(
                 f"the optimizer is a DistributedOptimizer already, so {', '.join(self.options)} "
                 "cannot apply; pass the plain optimizer, or give all options to the wrapper"
             )
         if optimizer.process_set is not global_process_set:
             raise ValueError("a framework shares data out among all ranks; leave out process_set")
-        optimizer._driver.replica.is_integrated = True
+        Handle(optimizer).adopt()
         if optimizer not in self.optimizers:
             self.optimizers.append(optimizer)
         return optimizer
@@ -100,7 +100,7 @@ class Team:
 
     @property
     def is_by_host(self) -> bool:
-        return any(own._driver.replica.voters.is_by_host for own in self.optimizers)
+        return any(Handle(own).votes_by_host for own in self.optimizers)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

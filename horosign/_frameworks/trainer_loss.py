@@ -14,7 +14,7 @@ import torch
 from horosign._frameworks import late_logs
 from horosign._job import queries
 from horosign._job.session import Pending
-from horosign._training.wrapper import setting
+from horosign._torch import setting
 
 _MOST_STEPS_IN_A_REPORT = 256
 _IGNORED_LABEL = -100

@@ -15,7 +15,7 @@ from horosign._errors import MismatchError
 from horosign._frameworks import finding, places, rank_files, staging
 from horosign._frameworks.staging import LABEL
 from horosign._state.together import together
-from horosign._training.wrapper import setting
+from horosign._torch import setting
 
 _STEM, _STATE = "checkpoint-", "trainer_state.json"
 

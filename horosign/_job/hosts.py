@@ -18,7 +18,7 @@ class Hosts(NamedTuple):
     names: list[str]
     ranks: list[list[int]]
     position: int  # Of this rank's host.
-    place: int  # Of this rank among its mates.
+    place: int  # Of this rank among those of its host.
 
     @classmethod
     def of(cls, process_set: ProcessSet) -> Hosts:
@@ -30,7 +30,7 @@ class Hosts(NamedTuple):
         return cls(names, list(found.values()), names.index(own), found[own].index(session.rank))
 
     @property
-    def mates(self) -> list[int]:
+    def own_ranks(self) -> list[int]:
         """The ranks of this host, with this one."""
         return self.ranks[self.position]
 
@@ -47,11 +47,11 @@ class Hosts(NamedTuple):
             )
 
     def require_own_mesh(self, name: str, sharded: Any) -> None:
-        if (mesh := sharded.device_mesh.mesh.tolist()) != self.mates:
+        if (mesh := sharded.device_mesh.mesh.tolist()) != self.own_ranks:
             raise ValueError(
                 f"{name} is sharded over the ranks {mesh}, but {self.names[self.position]} has "
-                f"{self.mates}. A mesh that spans hosts sends whole weights and gradients between "
-                "them; use fully_shard(model, mesh=hs.host_mesh(device_type))"
+                f"{self.own_ranks}. A mesh that spans hosts sends whole weights and gradients "
+                "between them; use fully_shard(model, mesh=hs.host_mesh(device_type))"
             )
         self.require_equal()
 
@@ -60,32 +60,32 @@ class Hosts(NamedTuple):
         return next(ranks for ranks in self.ranks if rank in ranks)[self.place]
 
 
-class Circle(enum.Enum):
-    MATES = enum.auto()  # The ranks of this host.
-    SPEAKERS = enum.auto()  # The first rank of each host.
-    COUNTERPARTS = enum.auto()  # The rank of each host that has this one's place.
+class Subset(enum.Enum):
+    HOST = enum.auto()  # The ranks of this host.
+    LEADERS = enum.auto()  # The first rank of each host.
+    CROSS = enum.auto()  # The rank of each host that has this one's place.
 
 
-def _inner(session: Session, mates: list[int]) -> Session:
+def _inner(session: Session, ranks: list[int]) -> Session:
     """An engine of the host's own, so that what stays inside it asks no sequencer outside."""
     if session.inner is None:
         label = "the start of this host's engine"
-        reports = share(session, Members.of(mates, session.rank), label, None)
-        if absent := sorted(set(mates) - set(reports[0].ranks)):
+        reports = share(session, Members.of(ranks, session.rank), label, None)
+        if absent := sorted(set(ranks) - set(reports[0].ranks)):
             raise HorosignError(
                 f'voters="hosts" needs rank {absent[0]}, which has called join(); give every rank '
                 'the same number of steps, or average with voters="ranks"'
             )
-        session.inner = Session(session.group, session.hosts, session.settings, only=mates)
+        session.inner = Session(session.group, session.hosts, session.settings, only=ranks)
     return session.inner
 
 
 class _Derived(ProcessSet):
     """It is in no register, and follows its parent from one session to the next."""
 
-    def __init__(self, parent: ProcessSet, circle: Circle) -> None:
+    def __init__(self, parent: ProcessSet, subset: Subset) -> None:
         super().__init__([])
-        self._parent, self._circle = parent, circle
+        self._parent, self._subset = parent, subset
         self._followed: Members | None = None
         self._follow(current())
 
@@ -93,26 +93,26 @@ class _Derived(ProcessSet):
         if (members := resolve(self._parent)[1]) is self._followed:
             return
         hosts = Hosts.of(self._parent)
-        if self._circle is Circle.MATES:
-            ranks = hosts.mates
+        if self._subset is Subset.HOST:
+            ranks = hosts.own_ranks
         else:
-            place = hosts.place if self._circle is Circle.COUNTERPARTS else 0
+            place = hosts.place if self._subset is Subset.CROSS else 0
             ranks = sorted(own[place] for own in hosts.ranks)
         # Below all others, so that a host has its mean before anything leaves it.
-        self.process_set_id, self.ranks = self._circle.value - len(Circle) - 1, ranks
-        scope = " inside a host" if self._circle is Circle.MATES else " between hosts"
+        self.process_set_id, self.ranks = self._subset.value - len(Subset) - 1, ranks
+        scope = " inside a host" if self._subset is Subset.HOST else " between hosts"
         self._members = Members.of(ranks, session.rank, scope) if session.rank in ranks else None
         self._followed = members
 
     def _session_in(self, session: Session) -> Session:
         self._follow(session)
-        return _inner(session, self.ranks or []) if self._circle is Circle.MATES else session
+        return _inner(session, self.ranks or []) if self._subset is Subset.HOST else session
 
 
 _derived = functools.cache(_Derived)
 
 
-def circle(parent: ProcessSet, which: Circle) -> ProcessSet:
+def subset(parent: ProcessSet, which: Subset) -> ProcessSet:
     """Of the members of `parent`, which must hold all ranks of a host or none."""
     found = _derived(parent, which)
     found._follow(current())

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from horosign import _core
-from horosign._job.session import Kind, Members, Own, Pending, Session
+from horosign._job.session import Kind, Label, Members, Pending, Session
 
 Description = Mapping[str, object]
 _Content = TypeVar("_Content")
@@ -34,7 +34,7 @@ def read_reports(operation: _core.Operation) -> list[Report[Any]]:
 def post(
     session: Session,
     members: Members,
-    name: Own,
+    name: Label,
     content: object,
     *,
     quiet: bool = False,
@@ -59,7 +59,7 @@ def post(
 
 def share(session: Session, members: Members, label: str, content: object) -> list[Report[Any]]:
     """As `post`, and wait for every member's report."""
-    reports: list[Report[Any]] = post(session, members, Own(label), content, wake=False).wait()
+    reports: list[Report[Any]] = post(session, members, Label(label), content, wake=False).wait()
     return reports
 
 

@@ -67,14 +67,14 @@ class Members(NamedTuple):
         return len(self.ranks)
 
 
-class Own(NamedTuple):
+class Label(NamedTuple):
     """The name of one of horosign's own operations, which no user's name can equal."""
 
-    label: str
+    text: str
     counted: bool = False  # Matched by how often it has been used, as unnamed operations are.
 
 
-Name = str | Own | None
+Name = str | Label | None
 TensorSpec = tuple[int, Sequence[int], int, int]  # Dtype, shape, input and output address.
 
 
@@ -85,9 +85,9 @@ def _checked(name: object) -> str:
     return name
 
 
-def scoped(call: str, name: str | None) -> Own:
+def scoped(call: str, name: str | None) -> Label:
     """The user's `name` for a `call` that is built on other collectives, apart from theirs."""
-    return Own(call, counted=True) if name is None else Own(f"{call} {_checked(name)!r}")
+    return Label(call, counted=True) if name is None else Label(f"{call} {_checked(name)!r}")
 
 
 class Copying(NamedTuple):
@@ -214,8 +214,8 @@ class Session:
 
     def nccl_is_taken(self) -> bool:
         """Whether the host's own engine, or torch, may have NCCL at work on this rank's GPU."""
-        has_mates = self.hosts.count(self.hosts[self.rank]) > 1
-        return (self.has_host_voters and has_mates) or _torch.has_nccl_group()
+        shares_host = self.hosts.count(self.hosts[self.rank]) > 1
+        return (self.has_host_voters and shares_host) or _torch.has_nccl_group()
 
     def submit(
         self,
@@ -237,8 +237,8 @@ class Session:
         """
         if name is None:
             label, counted, count = "", True, 0
-        elif isinstance(name, Own):
-            label, counted, count = name.label + members.scope, name.counted, 0
+        elif isinstance(name, Label):
+            label, counted, count = name.text + members.scope, name.counted, 0
         else:
             label, counted, count = _checked(name), False, -1
         key = (kind, members.bitmap, label, count)
@@ -248,7 +248,7 @@ class Session:
             if counted:
                 count = self._counts.get(key, 0)
             elif key in self._names and kind is not Kind.VERDICT:  # Those queue up.
-                taken = label if isinstance(name, Own) else f"{kind.name.lower()} {label!r}"
+                taken = label if isinstance(name, Label) else f"{kind.name.lower()} {label!r}"
                 raise ValueError(
                     f"rank {self.rank} already has {taken} in flight; "
                     "synchronize() that one first, or give this one another name"

@@ -9,7 +9,7 @@ import torch
 from horosign import _torch
 from horosign._collectives.checksums import checksums
 from horosign._errors import MismatchError
-from horosign._job.hosts import Circle, Hosts, circle
+from horosign._job.hosts import Hosts, Subset, subset
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
 from horosign._job.reports import difference, digest, share
 from horosign._job.session import Members
@@ -19,8 +19,7 @@ from horosign._state.sending import Parcel, send_tensors
 from horosign._state.together import blaming, together
 from horosign._state.trees import map_leaves
 from horosign._state.undo import all_or_nothing, undo_for
-from horosign._training.local import meeting
-from horosign._training.schedules import deferred
+from horosign._training.handle import flush_local_steps, flush_verdicts
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._parameters import HELD
 
@@ -34,7 +33,7 @@ def _describe_root(root_rank: int, members: Members) -> dict[str, object]:
 def _counterparts(root_rank: int) -> tuple[int, ProcessSet]:
     """For shards: the rank that has the root's of this one, and all that hold it."""
     root = Hosts.of(global_process_set).counterpart(root_rank)
-    return root, circle(global_process_set, Circle.COUNTERPARTS)
+    return root, subset(global_process_set, Subset.CROSS)
 
 
 def _differing(tensors: list[torch.Tensor], label: str, among: ProcessSet) -> list[torch.Tensor]:
@@ -63,12 +62,12 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     label, failure = "broadcast_parameters", "broadcast_parameters is refused"
     description = _describe_root(root_rank, members)
     entries = Entries(params)
-    meeting.flush_all()  # First, since ranks that still take local steps need this one.
+    flush_local_steps()  # First, since ranks that still take local steps need this one.
     with together(label, failure):
         description |= entries.describe()
     if text := difference(session, members, label, description):
         raise MismatchError(f"in {label}, {text}; build the same model on every rank")
-    deferred.flush_all()
+    flush_verdicts()
     _send_whole(entries, root_rank, label, failure)
     if entries.shards:
         root, among = _counterparts(root_rank)
@@ -166,7 +165,7 @@ def broadcast_optimizer_state(
     """
     session, members = resolve(global_process_set)
     description = _describe_root(root_rank, members)
-    meeting.flush_all()  # First, since ranks that still take local steps need this one.
+    flush_local_steps()  # First, since ranks that still take local steps need this one.
     for number, group in enumerate(optimizer.param_groups):
         for place, parameter in enumerate(group["params"]):
             description[f"parameter {place} of group {number}"] = str(list(parameter.shape))
@@ -174,7 +173,7 @@ def broadcast_optimizer_state(
         raise MismatchError(
             f"in broadcast_optimizer_state, {text}; build the same optimizer on every rank"
         )
-    deferred.flush_all()
+    flush_verdicts()
     label, failure = "broadcast_optimizer_state", "broadcast_optimizer_state is refused"
     among = global_process_set
     if shards := [p for p in parameters_of(optimizer) if _torch.is_dtensor(p)]:

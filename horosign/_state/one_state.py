@@ -11,15 +11,14 @@ from typing import Any
 import torch
 
 from horosign import _log, _torch
-from horosign._collectives.options import MajorityVote
-from horosign._job.hosts import Circle, Hosts, circle
+from horosign._job.hosts import Hosts, Subset, subset
 from horosign._job.process_sets import resolve
 from horosign._job.reports import share
 from horosign._state.broadcasts import broadcast_optimizer_state
 from horosign._state.optimizers import load_unconverted, on_cpu
 from horosign._state.sending import Parcel
 from horosign._state.trees import fingerprint, map_leaves
-from horosign._training.wrapper import Wrapper
+from horosign._training.handle import Handle, Wrapper
 from horosign.optim._base import SignOptimizerBase
 
 _LABEL = "the comparison of the loaded optimizer states"
@@ -30,25 +29,17 @@ def may_differ(optimizer: Wrapper, job: Mapping[str, Any]) -> bool:
     return isinstance(optimizer, SignOptimizerBase) or "warmup_steps_taken" in job
 
 
-def _steps_on_one_gradient(optimizer: Wrapper) -> bool:
-    schedule = optimizer._driver.schedule
-    if (warm_up := getattr(schedule, "_warm_up", None)) is not None and warm_up.lasts():
-        schedule = warm_up.schedule
-    votes_on_updates = schedule.moves_weights and optimizer.op == MajorityVote
-    return not (votes_on_updates or schedule.steps_alone)
-
-
 def _local(_: str, leaf: Any) -> Any:
     return _torch.local(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
 
 def ensure(optimizer: Wrapper) -> None:
     """After a load, on every member. It sends the first one's state only if theirs differ."""
-    if not _steps_on_one_gradient(optimizer):
+    handle, given = Handle(optimizer), optimizer.process_set
+    if not handle.steps_on_one_gradient():
         return
-    voters = optimizer._driver.replica.voters
-    session, members = resolve(voters.given)
-    among = circle(voters.given, Circle.COUNTERPARTS) if voters.is_sharded else voters.given
+    session, members = resolve(given)
+    among = subset(given, Subset.CROSS) if handle.is_sharded else given
     own = fingerprint(map_leaves(optimizer.state_dict()["state"], _local))
     differs = len(share(*resolve(among), _LABEL, own)) > 1
     if not any(said.content for said in share(session, members, _LABEL, differs)):
@@ -57,10 +48,10 @@ def ensure(optimizer: Wrapper) -> None:
     _log.say(
         f"the ranks have saved different states of {name}, which now steps on one gradient, so "
         f"all go on from that of rank {root}",
-        voters.audience,
+        members,
     )
-    if voters.is_sharded:
-        if Hosts.of(voters.given).position:
+    if handle.is_sharded:
+        if Hosts.of(given).position:
             optimizer.state.clear()  # Or one of hs.optim would keep its momentum.
         broadcast_optimizer_state(optimizer, root)
         return

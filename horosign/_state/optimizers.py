@@ -10,8 +10,7 @@ import torch
 
 from horosign._job.session import CPU
 from horosign._state.trees import leaves, map_leaves
-from horosign._training.reducers.vote import Vote
-from horosign._training.wrapper import Wrapper
+from horosign._training.handle import Handle
 from horosign.optim._parameters import HELD
 from horosign.optim._spans import joined
 
@@ -47,10 +46,7 @@ def join_spans(
     """
     states = states_in(state_dict, optimizer)
     held = {p: state[HELD] for p, state in states if isinstance(state, dict) and HELD in state}
-    reducer = optimizer._driver.reducer if isinstance(optimizer, Wrapper) else None
-    if isinstance(reducer, Vote) and reducer.sharers == ranks:
-        reducer.replica.refresh()
-        orders = {entry.parameter: entry.order for entry in reducer.replica.entries}
+    if (handle := Handle.of(optimizer)) and (orders := handle.span_orders(ranks)):
         held = {p: own for p, own in held.items() if own[2:] != orders[p]}
     if not held:
         return

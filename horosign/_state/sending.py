@@ -12,7 +12,7 @@ from horosign._collectives import packing, requests
 from horosign._collectives.objects import broadcast_plain
 from horosign._errors import NotPlainError
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
-from horosign._job.session import CPU, Own
+from horosign._job.session import CPU, Label
 from horosign._state.tensors import bits, is_dense
 
 
@@ -32,7 +32,7 @@ def send_tensors(
             groups[0].append(own)
         else:
             groups.append([own])
-    name = Own(f"the tensors of {label}", counted=True)
+    name = Label(f"the tensors of {label}", counted=True)
     with torch.inference_mode(any(tensor.is_inference() for tensor in tensors)):
         for pending in [
             requests.broadcast(group, root_rank, name, among, in_place=True)

@@ -16,7 +16,7 @@ from horosign._state.modules import load_module, tensors_of
 from horosign._state.optimizers import load_unconverted, on_cpu
 from horosign._state.tensors import assign, has_values
 from horosign._state.trees import fingerprint, map_leaves
-from horosign._training.wrapper import Wrapper
+from horosign._training.handle import Handle
 
 Undo = Callable[[], object]
 
@@ -57,8 +57,6 @@ def _loaded_with(thing: object, found: dict[int, object]) -> dict[int, object]:
     if id(thing) in found or not hasattr(thing, "__dict__"):
         return found
     found[id(thing)] = thing
-    if isinstance(thing, Wrapper):  # A load tells it to restart the shared carry.
-        found[id(thing._driver.reducer)] = thing._driver.reducer
     values = thing.children() if isinstance(thing, torch.nn.Module) else vars(thing).values()
     for value in values:
         for item in value if isinstance(value, list | tuple) else [value]:
@@ -73,7 +71,9 @@ def undo_for(thing: Any, untouched: Collection[str] = ()) -> Undo:
     uncopied = {key: state.pop(key) for key in untouched if key in state}
     state = map_leaves(state, _copied)
     places = on_cpu(thing) if isinstance(thing, torch.optim.Optimizer) else None
-    attributes = [(own, dict(vars(own))) for own in _loaded_with(thing, {}).values()]
+    loaded = _loaded_with(thing, {}).values()
+    attributes = [(own, dict(vars(own))) for own in loaded]
+    carries = [handle.undo_for_load() for handle in map(Handle.of, loaded) if handle]
     held = tensors_of(thing) if isinstance(thing, torch.nn.Module) else ()
     lazy = [(t, type(t), t.data) for _, t in held if torch.nn.parameter.is_lazy(t)]
 
@@ -98,6 +98,8 @@ def undo_for(thing: Any, untouched: Collection[str] = ()) -> Undo:
         for own, values in attributes:
             vars(own).clear()
             vars(own).update(values)
+        for keep_carry in carries:
+            keep_carry()
         # A load that refuses every state, its own too, has mostly changed nothing.
         if failure is not None and fingerprint(get_state(thing)) != fingerprint(before()):
             raise HorosignError(

@@ -129,7 +129,7 @@ def assemble(
         options = dataclasses.replace(options, overlap=False, abstain=abstain)
     schedule = _schedule(Replica(optimizer, names, options, voters), choice)
     needs_mean = (votes or schedule.steps_alone) and not voters.is_sharded
-    if isinstance(voters, HostVoters) and needs_mean and len(voters.hosts.mates) > 1:
+    if isinstance(voters, HostVoters) and needs_mean and len(voters.hosts.own_ranks) > 1:
         schedule.host_mean = HostMean(schedule.replica, voters.host, overlap)
         voters.witness = weakref.proxy(schedule.host_mean)
     if who is None and process_set.included() and not isinstance(choice, Async):

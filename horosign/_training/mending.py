@@ -26,7 +26,7 @@ def equalize(
     reports = share(replica.session, replica.members, label, list(own.values()))
     sums = zip(*(report.content for report in reports), strict=False)
     differ = [pair for pair, seen in zip(weights, sums, strict=False) if len(set(seen)) > 1]
-    name = session.Own(label)
+    name = session.Label(label)
     for entry, weight in differ:
         requests.broadcast([weight], roots[entry], name, replica.process_set, in_place=True).wait()
     return differ

@@ -12,10 +12,10 @@ from horosign._collectives import requests
 from horosign._collectives.options import Average
 from horosign._collectives.requests import Reduce, Tensors
 from horosign._errors import HorosignError
-from horosign._job.hosts import Circle, Hosts, circle
+from horosign._job.hosts import Hosts, Subset, subset
 from horosign._job.process_sets import ProcessSet, resolve
 from horosign._job.reports import post, share
-from horosign._job.session import Members, Own, Pending
+from horosign._job.session import Label, Members, Pending
 from horosign._training.chain import Awaited, Chain, Links
 from horosign.optim._parameters import Entry
 
@@ -36,7 +36,7 @@ class Voters:
     who: Who = "ranks"
     is_by_host = is_sharded = False
     sends = True  # Whether this rank is one of the senders.
-    mates, place = 1, 0  # The ranks that hold the same weights for this voter, and which this is.
+    local_size, place = 1, 0  # How many ranks hold this voter's weights, and which this is.
     witness: Witness | None = None
 
     def __init__(self, given: ProcessSet) -> None:
@@ -89,18 +89,18 @@ class Voters:
         """
         return name and f"'{name}' on rank {_log.job().rank}"
 
-    def gather(self, rows: torch.Tensor, name: Own) -> torch.Tensor:
+    def gather(self, rows: torch.Tensor, name: Label) -> torch.Tensor:
         """Those of all mates, end to end."""
         return rows
 
-    def exchange(self, start: Start, name: Own, room: Callable[[], torch.Tensor]) -> Awaited:
+    def exchange(self, start: Start, name: Label, room: Callable[[], torch.Tensor]) -> Awaited:
         """`start` an operation among the senders, and give all members the tensor that it gives.
 
         The others receive it in the `room`, which a sender uses if its operation gives nothing.
         """
         return start(self.senders)
 
-    def allreduce(self, tensors: Tensors, how: Reduce, name: Own, quiet: bool) -> Awaited:
+    def allreduce(self, tensors: Tensors, how: Reduce, name: Label, quiet: bool) -> Awaited:
         """In place, over all members."""
         return requests.allreduce(tensors, how, name, self.members, in_place=True, quiet=quiet)
 
@@ -125,7 +125,7 @@ class HostVoters(Voters):
                     f'voters="hosts" needs all ranks of a host or none, but the process set has '
                     f'only {ranks} of {host}; add the others, or pass voters="ranks"'
                 )
-        self.host, self.senders = circle(given, Circle.MATES), circle(given, Circle.SPEAKERS)
+        self.host, self.senders = subset(given, Subset.HOST), subset(given, Subset.LEADERS)
         self.follow()
 
     def follow(self) -> None:
@@ -134,7 +134,11 @@ class HostVoters(Voters):
         hosts = self.hosts = Hosts.of(self.given)
         self.count, self.position = len(hosts.names), hosts.position
         if not self.is_sharded:
-            self.mates, self.place, self.sends = len(hosts.mates), hosts.place, hosts.place == 0
+            self.local_size, self.place, self.sends = (
+                len(hosts.own_ranks),
+                hosts.place,
+                hosts.place == 0,
+            )
 
     def check(self, entries: Sequence[Entry]) -> None:
         if name := next((entry.name for entry in entries if entry.is_shard), None):
@@ -147,13 +151,13 @@ class HostVoters(Voters):
 
     @property
     def own_audience(self) -> _log.Audience:
-        return Members.of(self.hosts.mates, self.hosts.mates[self.hosts.place])
+        return Members.of(self.hosts.own_ranks, self.hosts.own_ranks[self.hosts.place])
 
     def layout(self) -> object:
         return [self.who, self.hosts.sizes, self.is_sharded]
 
     def start_host_engine(self) -> None:
-        if len(self.hosts.mates) > 1:
+        if len(self.hosts.own_ranks) > 1:
             resolve(self.host)
 
     def _host_of(self, rank: int) -> int:
@@ -164,8 +168,8 @@ class HostVoters(Voters):
 
     def _tell_mates(self, content: object) -> list[tuple[Any, int]]:
         """What some of them have said that is not None, each with the first that said it."""
-        if len(self.hosts.mates) == 1:
-            return [] if content is None else [(content, self.hosts.mates[0])]
+        if len(self.hosts.own_ranks) == 1:
+            return [] if content is None else [(content, self.hosts.own_ranks[0])]
         reports = share(*resolve(self.host), "a host's search for NaNs", content)
         return [(said.content, said.ranks[0]) for said in reports if said.content is not None]
 
@@ -180,15 +184,15 @@ class HostVoters(Voters):
         # The mean has spread it to all, and a later pass may have added to that.
         culprits = self._tell_mates(self.witness.first_nonfinite())
         if not culprits:
-            return f"'{name}' on {host} (ranks {', '.join(map(str, self.hosts.mates))})"
+            return f"'{name}' on {host} (ranks {', '.join(map(str, self.hosts.own_ranks))})"
         return f"'{name}' on rank {min(culprits)[1]} of {host}"
 
-    def gather(self, rows: torch.Tensor, name: Own) -> torch.Tensor:
+    def gather(self, rows: torch.Tensor, name: Label) -> torch.Tensor:
         gathered: torch.Tensor = requests.allgather([rows], name, self.host).wait()[0].tensor
         return gathered
 
-    def exchange(self, start: Start, name: Own, room: Callable[[], torch.Tensor]) -> Awaited:
-        if self.mates == 1:
+    def exchange(self, start: Start, name: Label, room: Callable[[], torch.Tensor]) -> Awaited:
+        if self.local_size == 1:
             return start(self.senders)
 
         def links() -> Links:
@@ -201,7 +205,7 @@ class HostVoters(Voters):
 
         return Chain(links())
 
-    def _speak(self, start: Start, name: Own) -> Links:
+    def _speak(self, start: Start, name: Label) -> Links:
         """The speaker's operation, whose failure all its mates then raise too."""
         result = failure = None
         try:
@@ -214,13 +218,13 @@ class HostVoters(Voters):
             raise getattr(_errors, failure[0], HorosignError)(failure[1])
         return requests.NOT_NEEDED if is_unneeded else result
 
-    def _hand_out(self, tensors: Tensors, name: Own) -> Pending:
-        return requests.broadcast(tensors, self.hosts.mates[0], name, self.host, in_place=True)
+    def _hand_out(self, tensors: Tensors, name: Label) -> Pending:
+        return requests.broadcast(tensors, self.hosts.own_ranks[0], name, self.host, in_place=True)
 
-    def allreduce(self, tensors: Tensors, how: Reduce, name: Own, quiet: bool) -> Awaited:
+    def allreduce(self, tensors: Tensors, how: Reduce, name: Label, quiet: bool) -> Awaited:
         """An average is of all ranks, so a larger host weighs more."""
         sizes = self.hosts.sizes
-        weight = self.mates * self.count / sum(sizes) if how.op == Average else 1.0
+        weight = self.local_size * self.count / sum(sizes) if how.op == Average else 1.0
 
         def among(process_set: ProcessSet, how: Reduce) -> Pending:
             return requests.allreduce(tensors, how, name, process_set, in_place=True, quiet=quiet)
@@ -242,8 +246,8 @@ class ShardedVoters(HostVoters):
     def __init__(self, given: ProcessSet) -> None:
         super().__init__(given)
         self.hosts.require_equal()
-        if len(self.hosts.mates) > 1:
-            self.members = self.senders = circle(given, Circle.COUNTERPARTS)
+        if len(self.hosts.own_ranks) > 1:
+            self.members = self.senders = subset(given, Subset.CROSS)
 
     def check(self, entries: Sequence[Entry]) -> None:
         for entry in entries:

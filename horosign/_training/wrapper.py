@@ -8,7 +8,7 @@ import inspect
 import math
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import torch
@@ -25,6 +25,7 @@ from horosign._collectives.options import (
 )
 from horosign._job import session as _session
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
+from horosign._torch import setting
 from horosign._training.assembly import assemble
 from horosign._training.driver import Driver
 from horosign._training.reducers.plan import Grouping
@@ -35,16 +36,6 @@ from horosign._training.schedules.choices import Choice, Round, checked_integer
 from horosign._training.voters import Who
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._nonfinite import Policy
-
-
-@contextlib.contextmanager
-def setting(holder: object, name: str, value: object = True) -> Iterator[None]:
-    before = getattr(holder, name)
-    setattr(holder, name, value)
-    try:
-        yield
-    finally:
-        setattr(holder, name, before)
 
 
 class _Apart:

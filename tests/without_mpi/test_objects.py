@@ -7,7 +7,7 @@ import argparse, pathlib
 class Marker:
     def __reduce__(self):
         return os.mkdir, ("marker",)
-class Own:
+class Label:
     def __init__(self, number):
         self.number = number
 class Module(torch.nn.Module):
@@ -43,10 +43,10 @@ UNTRUSTED = """
 for way in WAYS:
     got = way(argparse.Namespace(out=pathlib.Path(str(hs.rank())), tensor=torch.ones(2)))
     assert got.out.name == "0" and got.tensor.tolist() == [1, 1]
-    (error,) = set(hs.allgather_object(refusal(way, Own(1))))
+    (error,) = set(hs.allgather_object(refusal(way, Label(1))))
     assert "rank 0" in error and "__main__.Own" in error and "HOROSIGN_SECRET" in error, error
-    with torch.serialization.safe_globals([Own]):
-        assert way(Own(hs.rank())).number == 0
+    with torch.serialization.safe_globals([Label]):
+        assert way(Label(hs.rank())).number == 0
 hs.barrier()
 if hs.rank() == 0:  # A mock peer, which sends pickles all the same.
     from horosign._job import session
@@ -57,7 +57,7 @@ for way in (hs.broadcast_object, in_extra_state, in_optimizer):
 """
 TRUSTED = """
 for way in WAYS:
-    assert way(Own(hs.rank())).number == 0
+    assert way(Label(hs.rank())).number == 0
 import pickle
 from horosign._collectives import objects, plain
 if hs.rank() == 0:  # A mock peer, whose share of horosign's own traffic is a pickle.

@@ -18,8 +18,7 @@ from horosign._state.optimizers import join_spans, load_unconverted, on_cpu
 from horosign._state.together import blaming
 from horosign._state.trees import map_leaves
 from horosign._state.undo import Undo, all_or_nothing, get_state, put_state, undo_for
-from horosign._training.schedules.base import Schedule
-from horosign._training.wrapper import Wrapper
+from horosign._training.handle import Handle, Wrapper
 
 Things = dict[str, Any]
 
@@ -49,9 +48,10 @@ def _optimizers(things: Things) -> dict[str, torch.optim.Optimizer]:
     return {name: t for name, t in things.items() if isinstance(t, torch.optim.Optimizer)}
 
 
-def _schedules(things: Things) -> dict[str, Schedule[Any]]:
-    wrappers = ((name, t) for name, t in things.items() if isinstance(t, Wrapper))
-    return {name: w._driver.schedule for name, w in wrappers if w._driver.replica.is_member}
+def _handles(things: Things) -> dict[str, Handle]:
+    """Of the wrapped optimizers in which this rank takes part."""
+    handles = ((name, Handle.of(thing)) for name, thing in things.items())
+    return {name: handle for name, handle in handles if handle and handle.is_member}
 
 
 def _shapes(optimizer: torch.optim.Optimizer) -> list[list[list[int]]]:
@@ -64,7 +64,7 @@ def _is_sharded(things: Things) -> bool:
 
 def _voting_by_host(things: Things) -> list[str]:
     wrappers = ((name, t) for name, t in things.items() if isinstance(t, Wrapper))
-    return [name for name, wrapper in wrappers if wrapper._driver.replica.voters.is_by_host]
+    return [name for name, wrapper in wrappers if Handle(wrapper).votes_by_host]
 
 
 def _call(verb: str, path: str | os.PathLike[str], things: Things) -> Call:
@@ -96,17 +96,17 @@ def save_checkpoint(
     checks by their checksums that the modules hold them already. Buffers are saved all the same.
     """
     things = _things(model, optimizer, more)
-    schedules = _schedules(things)
-    for schedule in schedules.values():
-        schedule.flush()  # Before any barrier: under Async, a rank may be waiting for a round.
+    handles = _handles(things)
+    for name in handles:
+        things[name].flush()  # Before any barrier: under Async, a rank may be waiting for a round.
     call = _call("save", path, things)
     shared: dict[str, Any] = {
         name: {"shapes": _shapes(o), "on_cpu": on_cpu(o)} for name, o in _optimizers(things).items()
     }
-    for name, schedule in schedules.items():
+    for name, handle in handles.items():
         shared[name] |= {
-            "job": schedule.shared_state(),
-            "members": schedule.replica.voters.layout(),
+            "job": handle.shared_state(),
+            "members": handle.voter_layout(),
         }
     with call.together():
         state = {name: t if _kind(t) == VALUE else get_state(t) for name, t in things.items()}
@@ -142,13 +142,11 @@ def _put_all(things: Things, own: Part, is_resized: bool) -> None:
     for name, known in optimizers.items():
         with blaming(f"its {name}= does not fit"):
             load_unconverted(known, own["state"][name], own["shared"][name].get("on_cpu", {}))
-    for name, schedule in _schedules(things).items():
+    for name, handle in _handles(things).items():
         with blaming(f"what the ranks share of its {name}= does not fit"):
             shared = own["shared"][name]
-            job = shared.get("job", {})
-            if is_resized or shared.get("members") != schedule.replica.voters.layout():
-                job.pop("carries", None)  # They count votes among the ranks that saved them.
-            schedule.load_shared_state(job)
+            same_voters = not is_resized and shared.get("members") == handle.voter_layout()
+            handle.load_shared_state(shared.get("job", {}), same_voters=same_voters)
     if not is_resized:
         with blaming("its global random generators do not fit"):
             set_random_state(own["random"])
@@ -193,13 +191,13 @@ def load_checkpoint(
     kill while saving, it gives the last state that all hosts had written.
     """
     things = _things(model, optimizer, more)
-    schedules = _schedules(things)
-    for schedule in schedules.values():
-        schedule.flush(compares=False)  # Or a late verdict would move the loaded weights.
+    handles = _handles(things)
+    for handle in handles.values():
+        handle.flush()  # Or a late verdict would move the loaded weights.
     call = _call("load", path, things)
     own, is_resized = _own_part(call, things)
     # First, to be undone last: putting an optimizer back is a load, which restarts its carry.
-    undos: list[Undo] = [partial(s.load_shared_state, s.shared_state()) for s in schedules.values()]
+    undos: list[Undo] = [partial(h.load_shared_state, h.shared_state()) for h in handles.values()]
     with call.together():
         for name, known in _optimizers(things).items():
             _check_fit(name, known, own["shared"][name]["shapes"])
@@ -210,7 +208,7 @@ def load_checkpoint(
             undos.append(undo_for(thing, untouched=left_out))
     with all_or_nothing(undos), call.together():
         _put_all(things, own, is_resized)
-    for name in schedules:
+    for name in handles:
         if one_state.may_differ(things[name], own["shared"][name].get("job", {})):
             one_state.ensure(things[name])
     return {name: value for name, value in own["state"].items() if name not in things}

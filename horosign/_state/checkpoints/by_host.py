@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from horosign import _log
 from horosign._collectives.objects import allgather_plain
-from horosign._job.hosts import Circle, circle
+from horosign._job.hosts import Subset, subset
 from horosign._job.process_sets import global_process_set, resolve
 from horosign._job.reports import share
 from horosign._state.checkpoints import claims, copying, file, folder, numbering, sharded
@@ -22,7 +22,7 @@ Sight = Mapping[str, tuple[int, list[int]]]
 
 
 def _among_mates(call: Call, content: object) -> list[Any]:
-    mates = circle(global_process_set, Circle.MATES)
+    mates = subset(global_process_set, Subset.HOST)
     return [said.content for said in share(*resolve(mates), call.label, content)]
 
 
@@ -97,7 +97,7 @@ def save(call: Call, own: Part) -> None:
 def _write(call: Call, own: Part, shards: sharded.Tensors, part: Path) -> None:
     hosts = call.hosts
     with call.together():
-        held = digests(own) if len(hosts.mates) > 1 else set()
+        held = digests(own) if len(hosts.own_ranks) > 1 else set()
     firsts = _among_mates(call, None if hosts.place else sorted(held))[0]
     same = {place for place, _ in held & set(map(tuple, firsts))} if hosts.place else set()
     with call.together():
@@ -108,9 +108,9 @@ def _write(call: Call, own: Part, shards: sharded.Tensors, part: Path) -> None:
         sharded.save(shards, part)
     with call.together():
         files = folder.files_in(part)
-        if missing := {f"rank-{place}.pt" for place in range(len(hosts.mates))} - set(files):
+        if missing := {f"rank-{place}.pt" for place in range(len(hosts.own_ranks))} - set(files):
             raise ValueError(f"'{part}' lacks {min(missing)}; give a host's ranks the same path")
-        mine = files[hosts.place :: len(hosts.mates)]
+        mine = files[hosts.place :: len(hosts.own_ranks)]
         checksums = {name: folder.checksum(part / name) for name in mine}
     checksums = {name: n for own in _among_mates(call, checksums) for name, n in own.items()}
     with call.together():
@@ -216,7 +216,9 @@ def load(call: Call, found: Found) -> Loaded:
         part = folder.part_of(save, parts[hosts.position])
         manifest = folder.manifest(part)
         names = call.choose(manifest["kinds"])
-        folder.check(part, sorted(manifest["checksums"].items())[hosts.place :: len(hosts.mates)])
+        folder.check(
+            part, sorted(manifest["checksums"].items())[hosts.place :: len(hosts.own_ranks)]
+        )
     sizes, is_in_place = manifest["ranks_by_host"], parts == list(range(len(parts)))
     if sizes == hosts.sizes and not is_in_place:
         _log.warn(

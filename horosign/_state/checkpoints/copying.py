@@ -13,7 +13,7 @@ from horosign._collectives import requests
 from horosign._collectives.objects import broadcast_plain
 from horosign._job import session as _session
 from horosign._job.process_sets import global_process_set
-from horosign._job.session import CPU, Own
+from horosign._job.session import CPU, Label
 from horosign._state.checkpoints import claims, file
 
 Together = Callable[[], contextlib.AbstractContextManager[None]]
@@ -29,7 +29,7 @@ def hand_over(label: str, data: bytes, source: int, target: int) -> bytes | memo
     if session.rank == source and data:
         splits[target] = len(data)
         tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-    pending = requests.alltoall(tensor, splits, Own(label), global_process_set, wake=False)
+    pending = requests.alltoall(tensor, splits, Label(label), global_process_set, wake=False)
     received: memoryview = pending.wait()[0].tensor.numpy().data
     return received
 

@@ -18,7 +18,7 @@ from horosign._state.checkpoints import metadata
 from horosign._state.checkpoints.file import Part
 from horosign._state.optimizers import states_in
 from horosign._state.trees import leaves, map_leaves
-from horosign._training.wrapper import Wrapper
+from horosign._training.handle import Handle
 from horosign.optim._shards import own_shard
 
 Tensors = dict[str, Any]  # By their place in the part.
@@ -68,9 +68,9 @@ def _targets(things: Mapping[str, Any], own: Part) -> dict[int, torch.Tensor]:
         elif not isinstance(thing, torch.Generator):
             present = leaves(thing.state_dict())
             pairs += [(leaf, present.get(place)) for place, leaf in leaves(saved).items()]
-        if isinstance(thing, Wrapper):
+        if handle := Handle.of(thing):
             momenta = own["shared"][name].get("job", {}).get("outer_momenta", {})
-            pairs += [(momenta.get(e.index), e.parameter) for e in thing._driver.replica.entries]
+            pairs += [(momenta.get(index), p) for index, p in enumerate(handle.parameters())]
     return {
         id(leaf): like
         for leaf, like in pairs

@@ -19,7 +19,7 @@ from horosign._collectives.checksums import checksums
 from horosign._errors import MismatchError, NonFiniteError
 from horosign._job.process_sets import resolve
 from horosign._job.reports import Report, digest, first_difference, post
-from horosign._job.session import Own, Pending
+from horosign._job.session import Label, Pending
 from horosign._training import checks
 from horosign._training.chain import Links
 from horosign._training.local.turns import Turns
@@ -55,7 +55,7 @@ class Flushes:
 
     def tell(self, subject: str, content: object, quiet: bool = False) -> Pending:
         """All ranks, even those that hold other shards, so that all go on alike."""
-        name = Own(f"the {subject} of optimizer {self._replica.number}", counted=True)
+        name = Label(f"the {subject} of optimizer {self._replica.number}", counted=True)
         everyone = resolve(self._replica.voters.given)
         return post(*everyone, name, content, quiet=quiet, awaits_joined=True)
 

@@ -17,7 +17,7 @@ from horosign._collectives import handles
 from horosign._errors import HorosignError
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
 from horosign._job.reports import post
-from horosign._job.session import Own
+from horosign._job.session import Label
 from horosign._training.chain import Awaitable, Chain, Links
 from horosign._training.schedules.warm_up import WarmUp
 
@@ -88,7 +88,7 @@ def _meet(
 ) -> Links:
     """`flushed` says, of each optimizer that this rank flushes, whether to compare its replicas."""
     while True:
-        name = Own("the flush of local steps", counted=True)
+        name = Label("the flush of local steps", counted=True)
         present = [[number, guest.warm_up.taken] for number, guest in guests.items()]
         said = [intent, present, list(flushed.items())]
         # A turn that it offers, or the join, says for whom this rank waits.

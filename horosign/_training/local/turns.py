@@ -10,7 +10,7 @@ from horosign import _torch
 from horosign._collectives import requests
 from horosign._collectives.options import MAX_RANKS_TO_GATHER_DISTANCES
 from horosign._job.process_sets import ProcessSet, resolve
-from horosign._job.session import Own, Pending
+from horosign._job.session import Label, Pending
 from horosign._kernels import WORD_BITS
 from horosign._outer.parts import Code, Part, Parts
 from horosign._outer.shared import Shared
@@ -98,13 +98,15 @@ class Turns:
             rest = self._remainder((turn.number, number), part) if is_owner else None
             stacked = 1 if self._is_whole or is_sharded else voters.count
             which = f" (dtype {number})" * (number > 0)
-            name = Own(f"the local steps of optimizer {self._replica.number}{which}", counted=True)
+            name = Label(
+                f"the local steps of optimizer {self._replica.number}{which}", counted=True
+            )
             turn.pending.append(self._start(part.ballot, name, stacked, rest, is_optional, quiet))
 
     def _start(
         self,
         ballot: torch.Tensor,
-        name: Own,
+        name: Label,
         stacked: int,
         remainder: torch.Tensor | None,
         is_optional: bool,

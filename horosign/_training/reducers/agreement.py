@@ -10,7 +10,7 @@ import torch
 from horosign import _kernels, _log
 from horosign._collectives import requests
 from horosign._job.process_sets import resolve
-from horosign._job.session import CPU, Own, Pending
+from horosign._job.session import CPU, Label, Pending
 from horosign._training.reducers.suspects import Samples
 from horosign._training.replica import Replica
 from horosign.optim._bucket import Bucket
@@ -62,7 +62,7 @@ class Agreement:
         for other in others:
             total += other.to(total.device, non_blocking=True)
         total[0].sub_(padding)
-        name = Own(f"the agreement of optimizer {self._replica.number}")
+        name = Label(f"the agreement of optimizer {self._replica.number}")
         self._pending = requests.allgather([total], name, self._replica.process_set)
 
     def add(self, counts: Mapping[int, Sequence[int]]) -> None:

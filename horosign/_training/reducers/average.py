@@ -9,7 +9,7 @@ from horosign._collectives import sparse
 from horosign._collectives.compression import Conversion
 from horosign._collectives.options import OP_NAMES, Average, Sum
 from horosign._collectives.requests import Reduce
-from horosign._job.session import Own
+from horosign._job.session import Label
 from horosign._training.chain import Chain
 from horosign._training.reducers.base import Move, Reducer, Transfer
 from horosign._training.replica import Replica
@@ -84,7 +84,7 @@ class Copies(Transfer):
             pairs = [options.compression.compress(view) for view in self._views]
             tensors, self._contexts = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         how = Reduce(options.op, 1 / options.predivide, options.predivide)
-        self.pending = self._voters.allreduce(tensors, how, Own(self._label), quiet)
+        self.pending = self._voters.allreduce(tensors, how, Label(self._label), quiet)
 
     @torch.no_grad()
     def results(self, used: int) -> list[tuple[Entry, torch.Tensor]]:
@@ -140,7 +140,7 @@ class Averaging(Reducer[Copies]):
                 entry.shape, dtype=entry.grad_dtype, layout=torch.sparse_coo
             )
             gradient.sparse_resize_and_clear_(entry.shape, dims, len(entry.shape) - dims)
-        name = Own(f"the sparse gradient of '{entry.name}' in optimizer {self.replica.number}")
+        name = Label(f"the sparse gradient of '{entry.name}' in optimizer {self.replica.number}")
         return sparse.start(gradient, name, self.replica.options.op, self.replica.process_set)
 
     def send_all(self, groups: Groups, used: int) -> Move:

@@ -8,7 +8,7 @@ import torch
 
 from horosign._collectives import options, requests
 from horosign._job.process_sets import ProcessSet, resolve
-from horosign._job.session import Own, Pending
+from horosign._job.session import Label, Pending
 from horosign._training.reducers.voting import Signs
 from horosign._training.replica import Replica
 from horosign.optim._bucket import Bucket
@@ -41,7 +41,7 @@ class Ballots(Signs):
     ) -> None:
         """`carries` is None for a rule without a carry. Parameters that it lacks start at 0."""
         super().__init__(bucket)
-        self._name, self._voters, given = Own(label), replica.voters, replica.options
+        self._name, self._voters, given = Label(label), replica.voters, replica.options
         voters, words, has_carry = self._voters.count, bucket.words, carries is not None
         self._device = replica.session.device_for(bucket.device)
         self._sharded = options.is_sharded(given.exchange, words, voters, given.abstain, has_carry)
@@ -79,7 +79,7 @@ class Ballots(Signs):
             return {}
         whole = self._carry[0].cpu()
         if self._sharded:
-            name = Own(f"the carry of {self._name.label}")
+            name = Label(f"the carry of {self._name.text}")
             whole = requests.allgather([whole.t()], name, self._voters.senders).wait()[0][0].t()
         parts = (whole[:, self.bucket.words_of(place)] for place in range(len(self.entries)))
         return {

@@ -11,7 +11,7 @@ from horosign import _core, _kernels
 from horosign._errors import HorosignError
 from horosign._job import session as _session
 from horosign._job.reports import Report, encode, read_reports
-from horosign._job.session import CPU, Kind, Members, Own, Pending, Session, once_copied
+from horosign._job.session import CPU, Kind, Label, Members, Pending, Session, once_copied
 
 
 class Verdict(NamedTuple):
@@ -33,7 +33,7 @@ class Rounds:
     ) -> None:
         self.session, self.device = session, device
         self._members, self.rules = members, rules
-        self._name = Own(f"the asynchronous vote of optimizer {number}")
+        self._name = Label(f"the asynchronous vote of optimizer {number}")
         self._verdicts: deque[Pending] = deque()
         self._ballot: Pending | None = None
         self._epoch = session.epoch

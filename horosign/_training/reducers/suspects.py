@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from horosign._collectives import requests
-from horosign._job.session import Own
+from horosign._job.session import Label
 from horosign._training.replica import Replica
 from horosign.optim._parameters import Entry
 
@@ -52,7 +52,7 @@ class Samples:
             [sample.cpu().sign().nan_to_num().to(torch.int8) for sample in self._window]
         )
         replica = self._replica
-        name = Own(f"the samples of optimizer {replica.number}")
+        name = Label(f"the samples of optimizer {replica.number}")
         gathered = requests.allgather([own[None]], name, replica.process_set).wait()
         signs = gathered[0].tensor.double()
         is_trusted = torch.ones_like(signs[:, :1])

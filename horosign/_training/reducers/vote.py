@@ -27,7 +27,7 @@ class Vote(Voting[Ballots]):
     @property
     def sharers(self) -> int:
         """The number of ranks over which the rule's state is spread."""
-        return self.replica.voters.mates if self._shares_state else 1
+        return self.replica.voters.local_size if self._shares_state else 1
 
     def start_afresh(self, in_new_session: bool) -> None:
         super().start_afresh(in_new_session)

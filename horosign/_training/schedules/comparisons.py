@@ -8,7 +8,7 @@ import torch
 
 from horosign._errors import MismatchError
 from horosign._job.reports import Description, Report, first_difference, post
-from horosign._job.session import Own, Pending
+from horosign._job.session import Label, Pending
 from horosign._training import checks
 from horosign._training.replica import Replica
 from horosign._training.same_data import describe_gradients
@@ -35,7 +35,7 @@ class Comparisons:
         if replica.members.size == 1:
             return None
         topics["weights"] = checks.describe_weights(weights or replica.weights())
-        name = Own(f"the comparison of optimizer {replica.number}", counted=True)
+        name = Label(f"the comparison of optimizer {replica.number}", counted=True)
         ways = {"quiet": is_quiet, "awaits_joined": self._awaits_joined}
         self._pending.append(post(replica.session, replica.members, name, topics, **ways))
         return self._pending[-1]

@@ -12,7 +12,7 @@ from horosign import _kernels, _log, _torch
 from horosign._errors import HorosignError
 from horosign._job import session
 from horosign._job.reports import Report, post
-from horosign._job.session import Own, Pending
+from horosign._job.session import Label, Pending
 from horosign._torch import Scaling
 from horosign._training import checks
 from horosign._training.reducers.base import Move, Reducer
@@ -113,7 +113,7 @@ class DelayedSchedule(Deferred[Reducer[Any]]):
             weights = [(entry, self.weights.common(entry)) for entry in replica.entries]
         digests, loaded = replica.digests(weights) | dict(own.digests), self.reducer.must_zero_carry
         own = own._replace(digests=digests, edited=edited, loaded=loaded)
-        name = Own(f"the delayed step of optimizer {replica.number}")
+        name = Label(f"the delayed step of optimizer {replica.number}")
         return post(replica.session, replica.members, name, pack(own))
 
     def _reports(self, pending: Pending) -> list[Report[StepReport]]:

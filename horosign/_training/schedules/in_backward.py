@@ -10,7 +10,7 @@ from horosign._collectives import requests
 from horosign._collectives.checksums import checksums, quick_checksum
 from horosign._collectives.options import OP_NAMES, Average, Sum
 from horosign._job.reports import Report, share
-from horosign._job.session import Own
+from horosign._job.session import Label
 from horosign._torch import Scaling
 from horosign._training.checks import is_audited
 from horosign._training.mending import mend
@@ -197,7 +197,7 @@ class InBackward(Schedule[Averaging]):
             if len(seen) == 1 and None not in seen:
                 (root,) = seen.values()
                 by_root.setdefault((root, entry.device), []).append(entry)
-        name = Own(f"the edited gradients of optimizer {replica.number}")
+        name = Label(f"the edited gradients of optimizer {replica.number}")
         for (root, _), entries in by_root.items():
             gradients = [own for own in gradients_of(entries) if own is not None]
             requests.broadcast(gradients, root, name, replica.process_set, in_place=True).wait()

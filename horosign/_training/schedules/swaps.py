@@ -16,7 +16,7 @@ import torch
 from horosign import _torch
 from horosign._collectives.checksums import checksums
 from horosign._job.reports import digest, post, share
-from horosign._job.session import Own
+from horosign._job.session import Label
 from horosign._training.mending import equalize
 from horosign._training.reducers.base import Move
 from horosign._training.replica import Replica
@@ -155,7 +155,7 @@ class Swaps:
             parked.is_undone(sums) if has_changed else left == parked.trained
         )
         own = _Report(steps, _digest(sums), has_changed, is_undone)
-        name = Own(f"the step or flush after a flush of optimizer {replica.number}", counted=True)
+        name = Label(f"the step or flush after a flush of optimizer {replica.number}", counted=True)
         pending, shows_edits = post(replica.session, replica.members, name, own), self._shows_edits
         self._left = None
         if steps and not (has_changed and (is_undone or shows_edits)):
