@@ -28,9 +28,8 @@ import horosign.accelerate
 import horosign.lightning
 import horosign.transformers
 import language_model
-import namespaces
-import torchruns
 from harness import emit, print_table, run_ranks
+from support import namespaces, torchruns
 
 MODEL, LINK = "distilbert/distilgpt2", "100mbit"
 DDP_STEPS, RATES = 12, (1e-4, 2e-4, 4e-4)

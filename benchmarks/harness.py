@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import horosign as hs
-from namespaces import Cluster, unused_port
+from support.namespaces import Cluster, unused_port
 
 RESULTS = Path(__file__).parent.parent / "build" / "bench"
 

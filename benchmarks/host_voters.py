@@ -23,11 +23,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import horosign as hs
 import language_model
-import namespaces
 from contenders import LR, MOMENTUM
 from harness import emit, in_turns, print_table, run_ranks, start_gloo
 from quality_runs import LANGUAGE_MODEL, SEEDS, Contender, Tuning
 from quality_study import Study
+from support import namespaces
 from workloads import Replay, random_tensors, resnet50, train_step
 
 TURNS = {1000: 7, 100: 3}  # By Mbit/s.

@@ -15,7 +15,6 @@ from typing import Any
 
 import common
 import horosign as hs
-import namespaces
 from harness import run_ranks, start_gloo
 from quality_runs import TRANSFORMER
 from race_entrants import (
@@ -29,6 +28,7 @@ from race_entrants import (
     Training,
     held_out_loss,
 )
+from support import namespaces
 
 RUNS = Path(__file__).with_name("race_runs.jsonl")
 DENSE_ADAMW = Setting(FP32, "adamw", 8e-3, 0.2, 1.0)  # As `make quality` has tuned it.

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 import horosign as hs
-import namespaces
 from harness import emit, print_table, require_equal_replicas, run_ranks
+from support import namespaces
 
 Rule = Callable[..., torch.optim.Optimizer]
 

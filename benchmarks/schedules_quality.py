@@ -21,8 +21,8 @@ import torch
 import common
 import horosign as hs
 import language_model
-import namespaces
 from harness import emit, print_table, require_equal_replicas, run_ranks
+from support import namespaces
 
 ROOT = Path(__file__).parent.parent
 RESULTS, PLOT = ROOT / "build" / "schedules.jsonl", ROOT / "docs" / "images" / "schedules.svg"

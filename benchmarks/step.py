@@ -12,10 +12,10 @@ import sys
 from typing import NamedTuple
 
 import horosign as hs
-import namespaces
 import step_report
 from contenders import Contenders
 from harness import RESULTS, emit, in_turns, require_equal_replicas, run_ranks, start_gloo
+from support import namespaces
 from workloads import MODELS
 
 # Within these, DDP rebuilds its buckets, PowerSGD starts, and horosign audits its first casts.

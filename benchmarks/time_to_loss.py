@@ -22,7 +22,6 @@ from typing import Any
 import torch
 
 import horosign as hs
-import namespaces
 import race_report
 from harness import RESULTS, emit, run_ranks, start_gloo
 from quality import transformer
@@ -42,6 +41,7 @@ from race_entrants import (
 )
 from race_report import LINKS, SLOW, Field, Link
 from race_search import DENSE_ADAMW, MOST_STEPS
+from support import namespaces
 
 CHECKPOINTS = 8
 # For each turn: a contender takes it if it is within this factor of the best of its kind.

@@ -11,11 +11,11 @@ import subprocess
 import sys
 
 import horosign as hs
-import namespaces
 from contenders import Contenders
 from harness import TRANSPORTS, emit, in_turns, print_table, require_equal_replicas, start_gloo
 from step import WARM_UP_TURNS
 from step_report import AVERAGING, SIGNUM, Row
+from support import namespaces
 from workloads import MODELS
 
 GLOO = "DDP fp32"

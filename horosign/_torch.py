@@ -1,4 +1,4 @@
-"""The private names and habits of torch that horosign needs; see tests/test_torch_internals.py."""
+"""The private names and habits of torch that horosign needs; see test_torch_internals.py."""
 
 from __future__ import annotations
 

@@ -14,8 +14,9 @@ KIT_DOWNLOAD = $(GPU_KIT)-pip/bin/pip download --quiet --only-binary=:all: --imp
 
 .PHONY: gpu-check gpu-kit
 
+gpu-check: export PYTHONPATH := $(CURDIR)/tests$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check:
-	$(GPU_PYTHON) tests/gpu_check.py --device $(DEVICE) --kit $(GPU_KIT) --out "$(OUT)" --parts $(PART) $(ARGS)
+	$(GPU_PYTHON) -m gpu.check --device $(DEVICE) --kit $(GPU_KIT) --out "$(OUT)" --parts $(PART) $(ARGS)
 
 # Its pip is not that of .venv: an empty one would be first on PATH, and hide the Python with torch.
 # accelerate comes without its dependencies, one of which is torch.

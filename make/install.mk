@@ -15,7 +15,7 @@ $(NVCC_WHEELS)/.fetched: build_backend/horosign_nvcc.py | $(VENV)/.requirements-
 
 # Installs as a user would, outside the checkout. WAYS="git nvcc" names some of the three ways.
 check-install: wheel
-	tests/install.sh "$(PYTHON)" $$(ls -t "$(CURDIR)"/dist/horosign-*.whl | head -n 1) "$(WAYS)"
+	tests/install/install.sh "$(PYTHON)" $$(ls -t "$(CURDIR)"/dist/horosign-*.whl | head -n 1) "$(WAYS)"
 
 NO_MPI := $(CURDIR)/build/no-mpi
 
@@ -24,4 +24,4 @@ check-torchrun: build tools wheel
 	$(PYTHON) -m venv --clear "$(NO_MPI)"
 	"$(NO_MPI)/bin/pip" install --quiet "$$(ls -t dist/horosign-*.whl | head -n 1)[examples]" \
 	  $$(grep '^torch==' requirements-dev.txt)
-	HOROSIGN_TEST_PYTHON="$(NO_MPI)/bin/python" pytest -rP tests/without_mpi/long_checks.py $(ARGS)
+	HOROSIGN_TEST_PYTHON="$(NO_MPI)/bin/python" pytest -rP tests/job/long_checks.py $(ARGS)

@@ -25,7 +25,7 @@ stress-native: export OPERATIONS ?= 100000
 stress-native: export ROUNDS ?= 50
 stress-native: export MUTATIONS ?= 1000000
 stress-native: build tools fuzz-native
-	SEED=$(SEED) pytest -m "" tests/test_native_engine.py -k 'random or may_leave or mutated'
+	SEED=$(SEED) pytest -m "" tests/native/test_native_engine.py -k 'random or may_leave or mutated'
 
 # Coverage-guided fuzzing of the decoder of control messages, with clang's libFuzzer.
 fuzz-native: build tools
@@ -33,7 +33,7 @@ ifeq ($(shell command -v clang++),)
 	@echo "There is no clang++, so the decoder is fuzzed only by seeded mutation."
 else
 	mkdir -p $(ENGINE_TESTS)/corpus
-	CORPUS="$(CURDIR)/$(ENGINE_TESTS)/corpus" pytest -q tests/test_native_engine.py -k survives_the_wire
+	CORPUS="$(CURDIR)/$(ENGINE_TESTS)/corpus" pytest -q tests/native/test_native_engine.py -k survives_the_wire
 	cmake -S tests/native/engine -B $(ENGINE_TESTS)/clang -G Ninja -DCMAKE_CXX_COMPILER=clang++
 	cmake --build $(ENGINE_TESTS)/clang --target fuzzer
 	cd $(ENGINE_TESTS) && clang/fuzzer -max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 corpus

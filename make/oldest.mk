@@ -6,9 +6,10 @@ OLDEST_BIN := $(CURDIR)/$(OLDEST_VENV)/bin
 # What the frameworks' tests need besides. The newest trl and pyarrow need a newer NumPy.
 OLDEST_COMPANIONS := trl==1.13.0 peft==0.21.0 datasets==4.7.0 pyarrow==21.0.0 tensorboard
 OLDEST_TOOLS := pytest hypothesis tqdm scikit-build-core pybind11 cmake ninja
-OLDEST_CORE := tests/ranks tests/without_mpi/test_start_up.py tests/without_mpi/test_torchrun.py \
-  tests/hosts/test_host_shards.py tests/hosts/test_host_checkpoints.py tests/launcher/test_run.py \
-  tests/test_released.py tests/test_torch_internals.py tests/test_unwrapped_optimizers.py
+# Besides the tests that are marked `ranks`.
+OLDEST_CORE := test_start_up.py or test_torchrun.py or test_host_shards.py or test_run.py \
+  or test_host_checkpoints.py or test_released.py or test_torch_internals.py \
+  or test_unwrapped_optimizers.py
 OLDEST_PARTS := test-oldest-core test-oldest-frameworks
 
 .PHONY: test-oldest build-oldest $(OLDEST_PARTS)
@@ -21,7 +22,7 @@ test-oldest: $(OLDEST_PARTS)
 
 # Of the ranks' tests, those on two ranks over MPI and on three over ZeroMQ.
 test-oldest-core: build-oldest
-	"$(OLDEST_BIN)/pytest" $(OLDEST_CORE) -k 'not (np1 or np3 or np4 or mpich2)' $(ARGS)
+	"$(OLDEST_BIN)/pytest" --ignore tests/frameworks -k 'np2 or zmq3 or $(OLDEST_CORE)' $(ARGS)
 
 test-oldest-frameworks: build-oldest
 	"$(OLDEST_BIN)/pytest" tests/frameworks $(ARGS)

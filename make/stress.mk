@@ -6,7 +6,7 @@ stress: build
 
 stress: stress-loops
 stress-loops: build tools
-	LOOPS=500 SEED=$(SEED) pytest -q tests/ranks/test_random_loops.py -k np2
+	LOOPS=500 SEED=$(SEED) pytest -q tests/training/test_random_loops.py -k np2
 
 recovery: build
 	python benchmarks/recovery.py $(ARGS)

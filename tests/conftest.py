@@ -1,20 +1,23 @@
-"""Which tests are left to `make test-long`. Inside an MPI job only tests/ranks runs."""
+"""The fixtures of all folders, and which tests are left to `make test-long`."""
 
 import gc
+import importlib
+import os
 import re
-from pathlib import Path
+import shlex
 
 import pytest
 
-from rank_jobs import IN_JOB
+from support import by_hand, namespaces, rank_jobs
+from support.rank_jobs import IN_JOB
 
-RANKS = Path(__file__).parent / "ranks"
+DEVICE = os.environ.get("HOROSIGN_TEST_DEVICE", "cpu")
 # Patterns of ids. `make test` keeps a smaller case of most; NEON and ThreadSanitizer have none.
 LONG = [
-    r"ranks/.*\[(np5|zmq2|zmq4)",
+    r"\[(np5|zmq2|zmq4)",
     r"sanitizer\[thread",
     r"\[emulated-neon",
-    r"hosts/.*\[(2\+2\+2|3\+3|1\+1\+1)",
+    r"test_host_.*\[(2\+2\+2|3\+3|1\+1\+1)",
     r"sends_what_one_rank_would\[(4|1-True)",
     r"test_the_same_holds_over_mpi",
     r"test_host_example",
@@ -31,12 +34,11 @@ LONG = [
 ]
 
 if IN_JOB:
-    gc.disable()  # Halves the time that a rank takes to start. ranks/conftest.py turns it back on.
+    gc.disable()  # Halves the time that a rank takes to start.
 
 
-def pytest_ignore_collect(collection_path):
-    is_for_ranks = collection_path.is_relative_to(RANKS) or collection_path == RANKS.parent
-    return True if IN_JOB and not is_for_ranks else None
+def pytest_configure(config):
+    config.pluginmanager.register(rank_jobs.plugin())
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -44,3 +46,72 @@ def pytest_collection_modifyitems(items):
     for item in () if IN_JOB else items:
         if any(re.search(pattern, item.nodeid) for pattern in LONG):
             item.add_marker(pytest.mark.long)
+
+
+def pytest_collection_finish():
+    if IN_JOB:
+        import torch
+
+        import horosign as hs
+
+        hs.init()
+        assert hs.mpi_enabled() == (os.getenv("HOROSIGN_TRANSPORT") != "zmq" or hs.size() == 1)
+        if DEVICE == "cuda":
+            torch.cuda.set_device(hs.local_rank() % torch.cuda.device_count())
+            # The first operation also chooses the transport, in bytes that no test should count.
+            hs.allreduce(torch.zeros(1, device=DEVICE))
+        # Loads what torch's optimizers will, and spares every later collection the walk over it.
+        importlib.import_module("torch._dynamo")
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=IN_JOB)
+def _in_step():
+    """Keeps one rank's failure from being blamed on the next test."""
+    import horosign as hs
+
+    yield
+    hs.barrier()
+
+
+@pytest.fixture
+def device():
+    return DEVICE
+
+
+@pytest.fixture
+def job(tmp_path):
+    with by_hand.Job(tmp_path) as job:
+        yield job
+
+
+@pytest.fixture
+def hosts():
+    if reason := namespaces.unavailable():
+        pytest.skip(reason)
+    with namespaces.cluster(2) as hosts:
+        yield hosts
+
+
+@pytest.fixture(scope="session")
+def _three_hosts():
+    if reason := namespaces.unavailable():
+        pytest.skip(reason)
+    with namespaces.cluster(3) as hosts:
+        hosts.keep_packet_order()
+        yield hosts
+
+
+@pytest.fixture
+def cluster(_three_hosts, tmp_path):
+    from support import hosted
+
+    own = shlex.quote(str(tmp_path / "own"))
+    (tmp_path / "own").mkdir()
+    for host in _three_hosts:
+        host.shell(f"mount -t tmpfs tmpfs {own}")
+    with by_hand.Job(tmp_path, hosted.PRELOAD) as job:
+        yield hosted.Cluster(_three_hosts, job)
+    for host in _three_hosts:
+        host.shell(f"umount -l {own}")

@@ -2,8 +2,8 @@ import shlex
 
 import pytest
 
-import namespaces
-from stock_scripts.runs import Runs
+from frameworks.stock_scripts.runs import Runs
+from support import namespaces
 
 
 @pytest.fixture

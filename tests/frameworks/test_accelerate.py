@@ -1,6 +1,6 @@
 import pytest
 
-from stock_scripts.runs import assert_same_weights
+from frameworks.stock_scripts.runs import assert_same_weights
 
 
 def test_an_overflow_on_one_rank_holds_back_every_scheduler(run):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from stock_scripts import EPOCHS, SAMPLES, SCHEDULES, STEPS_AN_EPOCH
-from stock_scripts.runs import (
+from frameworks.stock_scripts import EPOCHS, SAMPLES, SCHEDULES, STEPS_AN_EPOCH
+from frameworks.stock_scripts.runs import (
     FIRST_CHECKPOINT,
     MODULES,
     assert_same_weights,

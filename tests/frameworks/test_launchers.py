@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-import jobs
-from stock_scripts import SAMPLES
-from stock_scripts.runs import (
+from frameworks.stock_scripts import SAMPLES
+from frameworks.stock_scripts.runs import (
     FIRST_CHECKPOINT,
     MODULES,
     assert_same_weights,
@@ -15,6 +14,7 @@ from stock_scripts.runs import (
     launch,
     launch_apart,
 )
+from support import jobs
 
 PAIRS = [("horosignrun", "trainer"), ("accelerate", "accelerate"), ("python", "lightning")]
 if os.getenv("HOROSIGN_TEST_EVERY_LAUNCHER"):

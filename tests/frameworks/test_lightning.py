@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from stock_scripts.runs import FIRST_CHECKPOINT, assert_same_weights, records_in
+from frameworks.stock_scripts.runs import FIRST_CHECKPOINT, assert_same_weights, records_in
 
 
 @pytest.mark.parametrize("schedule", [None, "local"])
@@ -57,7 +57,7 @@ def test_a_trainer_alone_does_not_start_mpi(run):
 def with_callbacks(run, callbacks, **settings):
     source = f"""
         from lightning.pytorch.callbacks import *
-        from stock_scripts.lit import main
+        from frameworks.stock_scripts.lit import main
         main(callbacks=[{callbacks}], **{settings!r})
     """
     run.source(source)

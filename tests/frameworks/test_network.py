@@ -4,12 +4,12 @@ import textwrap
 
 import pytest
 
-import by_hand
-from stock_scripts.runs import NO_GLOO, assert_same_weights
+from frameworks.stock_scripts.runs import NO_GLOO, assert_same_weights
+from support import by_hand
 
 START = """
     import accelerate, lightning, transformers, torch.distributed as dist
-    from stock_scripts import lit, trainer
+    from frameworks.stock_scripts import lit, trainer
 """
 # Each asks for Gloo by name, before horosign's class is made.
 ASKING_FOR_GLOO = {

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from stock_scripts import ACCUMULATION
-from stock_scripts.runs import MODULES, assert_same_weights, records_in
+from frameworks.stock_scripts import ACCUMULATION
+from frameworks.stock_scripts.runs import MODULES, assert_same_weights, records_in
 
 long = pytest.mark.long
 BATCHES = 36  # In three epochs.
@@ -114,7 +114,7 @@ def test_slurms_signal_saves_on_all_ranks_and_requeues_once(run):
     source = """
         import os
         from lightning.pytorch.plugins.environments import SLURMEnvironment
-        from stock_scripts.lit import HorosignStrategy, main
+        from frameworks.stock_scripts.lit import HorosignStrategy, main
         os.environ.update(SLURM_PROCID=os.environ["RANK"], SLURM_LOCALID=os.environ["RANK"])
         strategy = HorosignStrategy(schedule=hs.Local(4), cluster_environment=SLURMEnvironment())
         main(strategy=strategy, preemptible=True)

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-import by_hand
 import horosign as hs
 from saved import tiny
 from saved.tiny import LOCAL, train
+from support import by_hand
 
 RELEASED = Path(tiny.__file__).with_name("released")
 FRAMEWORKS = ("trainer", "accelerate", "lightning")

@@ -2,8 +2,8 @@
 
 import pytest
 
-from stock_scripts import ACCUMULATION, HELD_OUT, SAMPLES, STEPS_AN_EPOCH
-from stock_scripts.runs import assert_same_weights, assert_shared_out
+from frameworks.stock_scripts import ACCUMULATION, HELD_OUT, SAMPLES, STEPS_AN_EPOCH
+from frameworks.stock_scripts.runs import assert_same_weights, assert_shared_out
 
 
 @pytest.mark.parametrize("framework", ["trainer", "accelerate"])

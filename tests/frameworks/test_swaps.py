@@ -23,6 +23,6 @@ CASES = {
     ],
 )
 def test_the_ranks_hold_one_model(run, script, schedule):
-    run.source(f"from stock_scripts.swapping import {script}; {script}({schedule!r})")
+    run.source(f"from frameworks.stock_scripts.swapping import {script}; {script}({schedule!r})")
     ends_in_an_error = script in ("saving_alone", "adalora")
     assert ends_in_an_error or "Warning: horosign" not in run.err[0]

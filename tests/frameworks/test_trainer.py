@@ -4,8 +4,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from stock_scripts import HELD_OUT, SAMPLES
-from stock_scripts.runs import assert_same_weights, assert_shared_out
+from frameworks.stock_scripts import HELD_OUT, SAMPLES
+from frameworks.stock_scripts.runs import assert_same_weights, assert_shared_out
 
 # Accelerate finds a job on GPUs by this variable alone.
 AS_UNDER_MPIRUN = {"LOCAL_RANK": None}
@@ -129,6 +129,8 @@ def test_arguments_know_the_job_as_they_are_made_and_leave_init_to_the_script(ru
 
 @pytest.mark.parametrize("is_early", [False, True])
 def test_trl_does_not_spread_the_model_of_a_rank_over_all_gpus(run, is_early):
-    source = f"from stock_scripts.sft import show_device_map; show_device_map({is_early})"
+    source = (
+        f"from frameworks.stock_scripts.sft import show_device_map; show_device_map({is_early})"
+    )
     assert run.source(source, **AS_UNDER_MPIRUN) == ["None\n", "None\n"]
     assert ("SFTConfig was made before" in run.err[0]) == is_early

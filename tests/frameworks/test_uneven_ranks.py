@@ -6,7 +6,7 @@ long = pytest.mark.long
 
 
 def call(function):
-    return f"import stock_scripts.uneven as uneven; uneven.{function}"
+    return f"import frameworks.stock_scripts.uneven as uneven; uneven.{function}"
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=long)])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from horosign import _core
-from kernel_server import DEVICE, Server
+from support.kernel_server import DEVICE, Server
 
 TARGETS = [*_core.cpu_paths(), "cuda-on-host"]
 TARGETS += [] if "neon" in TARGETS else ["emulated-neon"]

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import reference as ref
-from kernel_codes import KINDS, distances
+from support import reference as ref
+from support.kernel_codes import KINDS, distances
 
 
 @st.composite

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-import reference as ref
-from kernel_cases import OFFSETS, Bucket, assert_same, awkward, each_float, stored
-from kernel_codes import CODES, KINDS, decoded, distances, packed
+from support import reference as ref
+from support.kernel_cases import OFFSETS, Bucket, assert_same, awkward, each_float, stored
+from support.kernel_codes import CODES, KINDS, decoded, distances, packed
 
 each_code = pytest.mark.parametrize("code", CODES)
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-import reference as ref
 from horosign import _core
-from kernel_cases import (
+from support import reference as ref
+from support.kernel_cases import (
     DTYPES,
     LENGTHS,
     OFFSETS,

@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-import jobs
-import namespaces
+from support import jobs, namespaces
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-import jobs
+from support import jobs
 
 HOST = socket.gethostname()
 

@@ -7,9 +7,9 @@ from importlib.metadata import version
 
 import pytest
 
-import jobs
 from horosignrun import _flags, _plan, cli
 from horosignrun.variables import ignored_variables
+from support import jobs
 
 SAMPLE = jobs.ROOT / "launch/hostfile"
 

@@ -9,8 +9,7 @@ import time
 
 import pytest
 
-import jobs
-import namespaces
+from support import jobs, namespaces
 
 
 def test_a_remote_rank_gets_arguments_directory_and_environment_as_typed(hosts, python, tmp_path):

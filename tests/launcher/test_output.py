@@ -12,8 +12,8 @@ import termios
 
 import pytest
 
-import jobs
 from horosignrun import _system
+from support import jobs
 
 AWKWARD = ["a b", "", ":", "--mca", "x", "y", '"q"', "'", "$HOME", "`id`;*", "\\", "é\n%20", "--"]
 

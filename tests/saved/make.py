@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 import horosign as hs
-import hosted
-from training import SIGN_OPTIMIZERS, build, normal, push, weights
+from support import hosted
+from support.training import SIGN_OPTIMIZERS, build, normal, push, weights
 
 STEPS = 3
 

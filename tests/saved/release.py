@@ -20,8 +20,8 @@ from pathlib import Path
 import torch
 
 import horosign as hs
-from reference import array
-from training import SIGN_OPTIMIZERS, awkward, build, push, weights
+from support.reference import array
+from support.training import SIGN_OPTIMIZERS, awkward, build, push, weights
 
 MODULES = """horosign horosign.optim horosign.signs horosign.runner horosign.bench horosign.torch
     horosign.torch.compression horosign.torch.elastic horosign.torch.elastic.sampler

@@ -1,4 +1,4 @@
-# The engine with test doubles for MPI, CUDA and NCCL, for tests/test_native_engine.py.
+# The engine with test doubles for MPI, CUDA and NCCL, for tests/native/test_native_engine.py.
 cmake_minimum_required(VERSION 3.20)
 project(engine_tests LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)

@@ -23,7 +23,7 @@ target_link_libraries(serve_grid PRIVATE horosign_kernels)
 
 add_subdirectory(${kernels}/cuda cuda)
 if(TARGET horosign_cuda)
-  # The real build, keeping its PTX and what ptxas says, for tests/test_cuda_build.py.
+  # The real build, keeping its PTX and what ptxas says, for tests/install/test_cuda_build.py.
   target_compile_options(horosign_cuda PRIVATE
                          "$<$<COMPILE_LANGUAGE:CUDA>:--ptxas-options=-v;--keep>")
   file(WRITE ${CMAKE_BINARY_DIR}/keep_log.sh "\"$@\" 2>ptxas.log || { cat ptxas.log; exit 1; }\n")

@@ -1,1 +1,0 @@
-"""How tests/gpu_check.py builds, runs and reports its steps. It needs only the standard library."""
