@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-import gc
 import importlib
 import inspect
 import operator
@@ -268,15 +267,6 @@ def replace_sparse(target: torch.Tensor, source: torch.Tensor) -> None:
         target.data = source
     else:
         target.resize_as_sparse_(source).copy_(source)
-
-
-def is_under_ddp(parameters: Iterable[torch.Tensor]) -> bool:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return False
-    # DDP leaves no mark on a parameter, so the wrapper itself has to be found.
-    ours, ddp = set(map(id, parameters)), torch.nn.parallel.DistributedDataParallel
-    wrappers = (thing for thing in gc.get_objects() if issubclass(type(thing), ddp))
-    return any(not ours.isdisjoint(map(id, wrapper.parameters())) for wrapper in wrappers)
 
 
 class Scaling:

@@ -16,10 +16,9 @@ import torch
 
 import horosign as hs
 from horosign import _kernels
-from horosign._collectives import options, requests
+from horosign._collectives import forecast, options, requests
 from horosign._job import session as _session
 from horosign._job.session import Label
-from horosign._training import forecast
 from horosign.optim._base import Alone, SignOptimizerBase
 from horosign.optim._nonfinite import Skips
 from horosign.optim._parameters import Parameters

@@ -15,8 +15,7 @@ from horosign._collectives.objects import allgather_plain, broadcast_object
 from horosign._frameworks.team import Team
 from horosign._job import reports, session
 from horosign._job.session import Label, Pending
-from horosign._training.handle import Handle
-from horosign._training.schedules.choices import Async, Local
+from horosign._training.handle import Async, Handle, Local
 
 _passes = itertools.count()
 

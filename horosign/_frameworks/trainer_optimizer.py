@@ -11,7 +11,7 @@ import torch
 from horosign import _log
 from horosign._collectives.options import MajorityVote
 from horosign._job import queries
-from horosign._training.schedules.choices import Local
+from horosign._training.handle import Local
 from horosign.optim import SignAdamW
 from horosign.optim._muon import _MuonBase
 

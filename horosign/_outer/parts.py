@@ -31,7 +31,7 @@ def _reals(entry: Entry) -> int:
     return entry.numel * (1 + entry.dtype.is_complex)
 
 
-class _Strand:
+class _Flat:
     """The parameters of one dtype and device, end to end, each in a whole number of blocks."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
@@ -46,12 +46,12 @@ class _Strand:
 class Part:
     """Some blocks of one dtype and device, with their ballot. A tensor may lie in many parts."""
 
-    def __init__(self, shared: Shared, strand: _Strand, blocks: range, code: Code) -> None:
-        self._shared, self._strand, self.blocks, self.code = shared, strand, blocks, code
-        self.device = strand.device
-        first = bisect_right(strand.starts, blocks.start) - 1
-        last = bisect_left(strand.starts, blocks.stop) if blocks else first
-        self.entries, starts = strand.entries[first:last], np.array(strand.starts[first:last], int)
+    def __init__(self, shared: Shared, flat: _Flat, blocks: range, code: Code) -> None:
+        self._shared, self._flat, self.blocks, self.code = shared, flat, blocks, code
+        self.device = flat.device
+        first = bisect_right(flat.starts, blocks.start) - 1
+        last = bisect_left(flat.starts, blocks.stop) if blocks else first
+        self.entries, starts = flat.entries[first:last], np.array(flat.starts[first:last], int)
         self._skipped = np.maximum(blocks.start - starts, 0) * WORD_BITS  # Elements of each tensor.
         self._rows = np.zeros(len(starts), _kernels.STRETCH)
         self._rows["first_word"] = np.maximum(starts - blocks.start, 0)
@@ -59,7 +59,7 @@ class Part:
         self._rows["numel"] = ends - self._skipped
 
         self.flags = torch.zeros(len(starts), dtype=torch.int32, device=self.device)
-        dtype = strand.wide if code is Code.WHOLE else torch.int16
+        dtype = flat.wide if code is Code.WHOLE else torch.int16
         width = _BLOCK_INT16S.get(code, WORD_BITS)
         # Until it is measured, and after `zero_()`, it says that nothing has moved.
         self.ballot = torch.zeros(len(blocks), width, dtype=dtype, device=self.device)
@@ -68,11 +68,11 @@ class Part:
     @contextlib.contextmanager
     def _table(self, with_momentum: bool = False) -> Iterator[tuple[int, int, int, int]]:
         """Made for each pass, since a step may give a weight or its master new memory."""
-        shared, rows, strand = self._shared, self._rows, self._strand
+        shared, rows, flat = self._shared, self._rows, self._flat
         momenta = shared.momenta if with_momentum else {}
         with writing(self.entries) as addresses:
-            rows["weight"] = np.array(addresses, int) + self._skipped * strand.dtype.itemsize
-            offsets = (self._skipped * strand.wide.itemsize).tolist()
+            rows["weight"] = np.array(addresses, int) + self._skipped * flat.dtype.itemsize
+            offsets = (self._skipped * flat.wide.itemsize).tolist()
             for field, tensors in (
                 ("master", map(shared.master, self.entries)),
                 ("shared", map(shared.weights.get, self.entries)),
@@ -80,7 +80,7 @@ class Part:
             ):
                 pairs = zip(tensors, offsets, strict=True)
                 rows[field] = [0 if t is None else t.data_ptr() + offset for t, offset in pairs]
-            yield _kernels.table(rows, strand.dtype)
+            yield _kernels.table(rows, flat.dtype)
 
     def measure(self) -> None:
         """Write the distance from the shared weights into `ballot`, and flag what is not finite."""
@@ -118,20 +118,20 @@ class Parts:
         for entry in (entry for entry in shared.entries if entry.numel):
             kinds.setdefault((entry.device, entry.dtype), []).append(entry)
         # Even with no weights a turn has a part, so that it can be told whether it took place.
-        self._strands = list(map(_Strand, kinds.values())) or [_Strand(())]
+        self._flats = list(map(_Flat, kinds.values())) or [_Flat(())]
         self.numel = sum(map(_reals, shared.entries))
 
     def filled_turns(self) -> list[int]:
         """Those with a block in them, which in a tiny model are not all."""
-        if any(strand.starts[-1] >= self._turns for strand in self._strands):
+        if any(flat.starts[-1] >= self._turns for flat in self._flats):
             return list(range(self._turns))
-        totals = {strand.starts[-1] for strand in self._strands}
+        totals = {flat.starts[-1] for flat in self._flats}
         return sorted({((n + 1) * self._turns - 1) // all_ for all_ in totals for n in range(all_)})
 
     def of_turn(self, turn: int, code: Code) -> list[Part]:
         """One for each dtype and device."""
-        return [Part(self._shared, own, self._blocks(own, turn), code) for own in self._strands]
+        return [Part(self._shared, own, self._blocks(own, turn), code) for own in self._flats]
 
-    def _blocks(self, strand: _Strand, turn: int) -> range:
-        total = strand.starts[-1]
+    def _blocks(self, flat: _Flat, turn: int) -> range:
+        total = flat.starts[-1]
         return range(turn * total // self._turns, (turn + 1) * total // self._turns)

@@ -20,6 +20,9 @@ class Shared:
         """`momenta` is None for an outer step without any. Parameters that it lacks start at 0."""
         self._optimizer, self.entries = optimizer, entries
         self.weights: dict[Entry, torch.Tensor] = {}
+        self._hidden: list[torch.Tensor] | None = (
+            None  # This rank's own, while the model has these.
+        )
         self.momenta: dict[torch.Tensor, torch.Tensor] = {}
         for entry in entries:
             if entry.parameter.layout is not torch.strided:
@@ -57,15 +60,40 @@ class Shared:
             and not torch.equal(master.to(entry.dtype), entry.weight)
         }
 
-    def show(self) -> None:
-        """Put them into the model, and leave the masters alone."""
+    def _put_into_model(self) -> None:
         for entry, shared in self.weights.items():
             entry.weight.data.copy_(shared)
         _torch.mark_changed([entry.parameter for entry in self.entries])
 
-    def go_back(self) -> None:
-        """Drop what this rank has that the others have not."""
-        self.show()
+    def show(self) -> bool:
+        """Put them into the model until `hide`, and say whether they were not there already."""
+        if self._hidden is not None:
+            return False
+        self._hidden = [entry.weight.detach().clone() for entry in self.entries]
+        self._put_into_model()
+        return True
+
+    def hide(self) -> None:
+        """Put this rank's own weights back. An edit of the shared ones moves those as far."""
+        if self._hidden is None:
+            return
+        for (entry, shared), own in zip(self.weights.items(), self._hidden, strict=True):
+            weight = entry.weight.data
+            edited = weight != shared.to(entry.dtype)
+            moved = torch.where(edited, weight + (own - shared), own)
+            torch.where(edited, weight, shared, out=shared)
+            weight.copy_(moved)
+        self._hidden = None
+        _torch.mark_changed([entry.parameter for entry in self.entries])
+
+    @torch.no_grad()
+    def roll_back(self) -> None:
+        """Drop this rank's own steps, and make its optimizer's state finite."""
+        self._put_into_model()
         for entry, shared in self.weights.items():
             if (master := self.master(entry)) is not None:
                 master.copy_(shared)
+        for state in self._optimizer.state.values():
+            for value in state.values() if isinstance(state, dict) else ():
+                if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+                    _torch.local(value).nan_to_num_(0, 0, 0)

@@ -1,1 +1,1 @@
-"""`DistributedOptimizer`. docs/architecture.md follows a gradient through its parts."""
+"""`DistributedOptimizer`. docs/architecture.md follows a step through its parts."""

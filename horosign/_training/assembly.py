@@ -13,21 +13,24 @@ from horosign._collectives.options import OP_NAMES, Average, MajorityVote
 from horosign._job.hosts import Hosts
 from horosign._job.process_sets import ProcessSet
 from horosign._kernels import Rule
+from horosign._training.driver import Driver
+from horosign._training.gradients.asynchronous import AsyncSchedule, limits_for
+from horosign._training.gradients.delayed import DelayedSchedule
+from horosign._training.gradients.host_mean import HostMean
+from horosign._training.gradients.in_backward import InBackward
+from horosign._training.gradients.in_step import InStep
+from horosign._training.gradients.reducers.average import Averaging
+from horosign._training.gradients.reducers.base import Reducer
+from horosign._training.gradients.reducers.round_vote import RoundVote
+from horosign._training.gradients.reducers.vote import Vote
+from horosign._training.gradients.weights.sgd import SgdWeights
+from horosign._training.gradients.weights.signs import SignWeights
 from horosign._training.local.schedule import LocalSchedule
-from horosign._training.reducers.average import Averaging
-from horosign._training.reducers.round_vote import RoundVote
-from horosign._training.reducers.vote import Vote
-from horosign._training.replica import Options, Replica
-from horosign._training.schedules.asynchronous import AsyncSchedule, rules_for
+from horosign._training.replica.options import Options
+from horosign._training.replica.replica import Replica
+from horosign._training.replica.voters import HostVoters, Voters, Who, choose
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Async, Choice, Delayed, Local
-from horosign._training.schedules.delayed import DelayedSchedule
-from horosign._training.schedules.host_mean import HostMean
-from horosign._training.schedules.in_backward import InBackward
-from horosign._training.schedules.in_step import InStep
-from horosign._training.voters import HostVoters, Voters, Who, choose
-from horosign._training.weights.sgd import SgdWeights
-from horosign._training.weights.signs import SignWeights
 from horosign.optim._base import SignOptimizerBase
 
 
@@ -62,7 +65,7 @@ def _refuse_what_cannot_be(
             )
         if (choice.quorum or 0) > (size := len(voters.given.ranks or ())):
             raise ValueError(f"quorum is {choice.quorum}, but only {size} rank(s) vote; lower it")
-        rules_for(choice, size)
+        limits_for(choice, size)
     elif isinstance(choice, Local):
         if not votes and options.op != Average:
             raise ValueError(
@@ -93,20 +96,22 @@ def _suggest_hosts(sizes: tuple[int, ...]) -> None:
     )
 
 
-def _schedule(replica: Replica, choice: Choice | None) -> Schedule[Any]:
+def _schedule(replica: Replica, choice: Choice | None) -> tuple[Schedule, Reducer[Any]]:
     if isinstance(choice, Async):
-        return AsyncSchedule(RoundVote(replica), SignWeights, choice)
+        vote = RoundVote(replica)
+        return AsyncSchedule(vote, SignWeights, choice), vote
     votes, is_local = replica.options.op == MajorityVote, isinstance(choice, Local)
     synchronous = (
         InStep(Vote(replica, shares_state=not is_local))
         if votes
         else InBackward(Averaging(replica))
     )
+    schedule: Schedule = synchronous
     if isinstance(choice, Local):
-        return LocalSchedule(synchronous, choice)
-    if isinstance(choice, Delayed):
-        return DelayedSchedule(synchronous, SignWeights if votes else SgdWeights, choice)
-    return synchronous
+        schedule = LocalSchedule(synchronous, choice)
+    elif isinstance(choice, Delayed):
+        schedule = DelayedSchedule(synchronous, SignWeights if votes else SgdWeights, choice)
+    return schedule, synchronous.reducer
 
 
 def assemble(
@@ -116,7 +121,7 @@ def assemble(
     choice: Choice | None,
     who: Who | None,
     process_set: ProcessSet,
-) -> Schedule[Any]:
+) -> Driver:
     parameters = (p for group in optimizer.param_groups for p in group["params"])
     voters = choose(who, process_set, any(map(_torch.is_dtensor, parameters)))
     _refuse_what_cannot_be(optimizer, options, choice, voters)
@@ -127,13 +132,14 @@ def assemble(
     if choice is not None or (votes and (is_shared or voters.is_sharded)):
         abstain = options.abstain or isinstance(choice, Async)
         options = dataclasses.replace(options, overlap=False, abstain=abstain)
-    schedule = _schedule(Replica(optimizer, names, options, voters), choice)
+    schedule, reducer = _schedule(Replica(optimizer, names, options, voters), choice)
+    host_mean = None
     needs_mean = (votes or schedule.steps_alone) and not voters.is_sharded
     if isinstance(voters, HostVoters) and needs_mean and len(voters.hosts.own_ranks) > 1:
-        schedule.host_mean = HostMean(schedule.replica, voters.host, overlap)
-        voters.witness = weakref.proxy(schedule.host_mean)
+        host_mean = HostMean(schedule.replica, voters.host, overlap)
+        voters.host_average = weakref.proxy(host_mean)
     if who is None and process_set.included() and not isinstance(choice, Async):
         sizes = Hosts.of(process_set).sizes
         if sum(size > 1 for size in sizes) > 1:
             _suggest_hosts(tuple(sizes))
-    return schedule
+    return Driver(schedule, reducer, host_mean)

@@ -7,6 +7,8 @@ from horosign import _torch
 from horosign._errors import NonFiniteError
 from horosign._job import session
 from horosign._torch import Scaling
+from horosign._training.gradients.host_mean import HostMean
+from horosign._training.gradients.reducers.base import Reducer
 from horosign._training.hooks import GradientHooks
 from horosign._training.mistakes import warn_of_stock_classes
 from horosign._training.schedules.base import Schedule
@@ -18,10 +20,15 @@ class _Skipped(Exception):
 
 
 class Driver:
-    def __init__(self, schedule: Schedule[Any]) -> None:
-        self.schedule, self.reducer, self.replica = schedule, schedule.reducer, schedule.replica
-        self._schedules = [own for own in (schedule.host_mean, schedule) if own is not None]
+    def __init__(
+        self, schedule: Schedule, reducer: Reducer[Any], host_mean: HostMean | None
+    ) -> None:
+        """The `reducer` is the schedule's, or under local steps that of the warm-up."""
+        self.schedule, self.reducer, self.replica = schedule, reducer, schedule.replica
+        self._host_mean = host_mean  # It comes first, where a host's ranks must act as one.
+        self._schedules = [schedule] if host_mean is None else [host_mean, schedule]
         self.hooks = GradientHooks(self._schedules[0])
+        self.is_adopted = False  # Whether one of horosign's classes for a framework drives it.
         replica, self.optimizer = self.replica, self.replica.optimizer
         self._alone = Alone(replica.parameters, replica.skips, replica.options.abstain)
         self.has_overflowed = False  # In the last step, by the judgement of a GradScaler.
@@ -29,28 +36,28 @@ class Driver:
         loaded = weakref.WeakMethod(self._loaded)
         _torch.after_load(self.optimizer, lambda: (call := loaded()) and call())
 
-    def restart(self) -> None:
-        """Start the count of passes again."""
-        self.hooks.restart()
+    def reset_passes(self) -> None:
+        self.hooks.reset_passes()
         for schedule in self._schedules:
-            schedule.restart()
+            schedule.reset_passes()
 
     def _loaded(self) -> None:
-        self.restart()
+        self.reset_passes()
+        self.replica.has_loaded = True
         self.reducer.loaded()
 
     def gradients_cleared(self) -> None:
-        self.restart()
+        self.reset_passes()
         self.hooks.follow()
         for schedule in self._schedules:
-            schedule.replica.ledger.forget()
+            schedule.replica.ownership.clear_results()
 
     def synchronize(self) -> None:
         try:
             for schedule in self._schedules if self.replica.is_member else ():
                 schedule.synchronize()
         finally:
-            self.hooks.restart()
+            self.hooks.reset_passes()
 
     def step(self, args: list[Any], kwargs: dict[str, Any], scaling: Scaling | None) -> Any:
         """The arguments are for the wrapped optimizer's own `step`."""
@@ -71,7 +78,7 @@ class Driver:
             self._count_step()
             vars(self.optimizer).pop("_stand_in", None)
             _torch.note_step(self.optimizer)
-            self.restart()
+            self.reset_passes()
             self.hooks.follow()
             if session.active is not None:
                 session.active.totals["steps"] += 1
@@ -80,7 +87,9 @@ class Driver:
         if self.replica.is_member:
             self.schedule.after_step()
             if not self.replica.meter.counts["steps"]:
-                warn_of_stock_classes(self.replica)
+                warn_of_stock_classes(
+                    self.replica.entries, self.replica.peers.members, self.is_adopted
+                )
 
     def _count_step(self) -> None:
         counts, skips = self.replica.meter.counts, self.replica.skips
@@ -106,8 +115,8 @@ class Driver:
         def may_update() -> bool:
             if is_member:
                 schedule.attach()
-                if schedule.host_mean is not None:
-                    schedule.host_mean.complete(scaling)
+                if self._host_mean is not None:
+                    self._host_mean.complete(scaling)
                 return schedule.step(scaling)
             return scaling is None or scaling.allows_step()
 

@@ -8,21 +8,22 @@ from typing import Any
 import torch
 
 from horosign._collectives.options import MajorityVote
-from horosign._training.checks import OWN_GRADIENTS
+from horosign._training.gradients.reducers.vote import Vote
 from horosign._training.hooks import after_training_loss
-from horosign._training.local.meeting import flush_all as flush_local_steps
-from horosign._training.local.schedule import LocalSchedule
-from horosign._training.reducers.vote import Vote
-from horosign._training.report import Mark as Position
-from horosign._training.schedules.asynchronous import AsyncSchedule
-from horosign._training.schedules.deferred import Deferred, abandon_all, attach_all
-from horosign._training.schedules.deferred import flush_all as flush_verdicts
+from horosign._training.local.rendezvous import flush_local_steps
+from horosign._training.replica.checks import OWN_GRADIENTS
+from horosign._training.replica.report import Position
+from horosign._training.schedules.choices import Async, Delayed, Local
+from horosign._training.schedules.deferred import Deferred, abandon_all, attach_all, flush_verdicts
 from horosign._training.wrapper import DistributedOptimizer, Wrapper
 
 __all__ = [
     "OWN_GRADIENTS",
+    "Async",
+    "Delayed",
     "DistributedOptimizer",
     "Handle",
+    "Local",
     "Position",
     "Wrapper",
     "abandon_all",
@@ -40,11 +41,13 @@ class Handle:
         self._driver = optimizer._driver
         self._schedule, self._replica = self._driver.schedule, self._driver.replica
         self.inner = self._driver.optimizer  # The optimizer that was wrapped.
-        self.number = self._replica.number  # Its place in the order of wrapping.
+        self.number = self._replica.peers.number  # Its place in the order of wrapping.
         self.votes_by_host = self._replica.voters.is_by_host
         self.is_sharded = self._replica.voters.is_sharded
         self.has_schedule = isinstance(self._schedule, Deferred)
-        self.allows_unequal_steps = isinstance(self._schedule, LocalSchedule | AsyncSchedule)
+        self.allows_unequal_steps = self._schedule.allows_unequal_steps
+        # A step waits for every rank's step of this many steps ago. None: it waits for no rank.
+        self.delay = self._schedule.delay
 
     @classmethod
     def of(cls, thing: object) -> Handle | None:
@@ -63,24 +66,13 @@ class Handle:
         """The calls of `step()` on this rank."""
         return self._replica.meter.counts["steps"]
 
-    @property
-    def delay(self) -> int | None:
-        """A step waits for every rank's step of this many steps ago. None: it waits for no rank."""
-        if isinstance(self._schedule, LocalSchedule):
-            return self._schedule._delay
-        return None if isinstance(self._schedule, AsyncSchedule) else int(self.has_schedule)
-
     def is_in_lockstep(self) -> bool:
         """Whether all members must take the next step before any may flush. All of them ask."""
-        if isinstance(self._schedule, LocalSchedule):
-            return self._schedule.warm_up.lasts()
-        return not self.allows_unequal_steps
+        return not (self.allows_unequal_steps and self._schedule.current().allows_unequal_steps)
 
     def steps_on_one_gradient(self) -> bool:
         """Whether the optimizer's own state must then be equal on all members. All of them ask."""
-        schedule = self._schedule
-        if (warm_up := getattr(schedule, "_warm_up", None)) is not None and warm_up.lasts():
-            schedule = warm_up.schedule
+        schedule = self._schedule.current()
         votes_on_updates = schedule.moves_weights and self._replica.options.op == MajorityVote
         return not (votes_on_updates or schedule.steps_alone)
 
@@ -106,11 +98,11 @@ class Handle:
 
     @property
     def is_adopted(self) -> bool:
-        return self._replica.is_integrated
+        return self._driver.is_adopted
 
     def adopt(self, *, steps_alone: bool = False) -> None:
         """One of horosign's classes drives it. If it `steps_alone`, it never exchanges anything."""
-        self._replica.is_integrated = True
+        self._driver.is_adopted = True
         self._replica.is_alone |= steps_alone
 
     # Checkpoints
@@ -125,7 +117,8 @@ class Handle:
 
     def shared_state(self) -> dict[str, Any]:
         """What belongs to the whole job, and is in no `state_dict()`. Every member calls it."""
-        return self._schedule.shared_state()
+        self.attach()
+        return self._driver.reducer.shared_state() | self._schedule.shared_state()
 
     def load_shared_state(self, shared: Mapping[str, Any], *, same_voters: bool = True) -> None:
         """After `load_state_dict()`, on every member.
@@ -133,15 +126,18 @@ class Handle:
         A tally's carry counts votes, so it is kept only among the `same_voters`.
         """
         kept = {key: own for key, own in shared.items() if same_voters or key != "carries"}
+        self.attach()
+        self._replica.refresh()
+        self._driver.reducer.load_shared_state(kept)
         self._schedule.load_shared_state(kept)
 
     def undo_for_load(self) -> Callable[[], None]:
         """A load makes the ranks restart the carry. The result takes that back if it fails."""
-        reducer = self._driver.reducer
-        before = reducer.has_loaded, reducer.must_zero_carry
+        replica = self._replica
+        before = replica.has_loaded, replica.must_zero_carry
 
         def undo() -> None:
-            reducer.has_loaded, reducer.must_zero_carry = before
+            replica.has_loaded, replica.must_zero_carry = before
 
         return undo
 
@@ -164,7 +160,7 @@ class Handle:
     def send_positions(self, position: Callable[[], Position]) -> None:
         """Under a schedule, send with each step where this rank is in its data."""
         if isinstance(self._schedule, Deferred):
-            self._schedule.mark = position
+            self._schedule.position = position
 
     @property
     def positions(self) -> dict[int, Position]:
@@ -172,9 +168,9 @@ class Handle:
 
         It is empty if all steps are, and every rank is where this one is.
         """
-        return dict(self._schedule.counted) if isinstance(self._schedule, Deferred) else {}
+        return dict(self._schedule.positions) if isinstance(self._schedule, Deferred) else {}
 
     @positions.setter
     def positions(self, positions: Mapping[int, Position]) -> None:
         if isinstance(self._schedule, Deferred):
-            self._schedule.counted = dict(positions)
+            self._schedule.positions = dict(positions)

@@ -12,9 +12,8 @@ import torch
 from horosign import _log, _torch
 from horosign._job import session
 from horosign._training import backward
-from horosign._training.barrier import Barrier
+from horosign._training.replica.barrier import Barrier
 from horosign._training.schedules.base import Schedule
-from horosign._training.schedules.in_backward import InBackward
 from horosign.optim._parameters import Entry
 
 _alive: weakref.WeakSet[GradientHooks] = weakref.WeakSet()
@@ -32,7 +31,7 @@ class _Passes:
 def _before_backward() -> None:
     _Passes.has_reached = False
     for hooks in list(_alive):
-        hooks.mend()
+        hooks.rehook()
 
 
 def _after_backward(loss: object) -> None:
@@ -41,15 +40,14 @@ def _after_backward(loss: object) -> None:
 
 
 def _expected() -> list[GradientHooks]:
-    """Only one that averages has a result to deliver when a pass ends."""
     found = [hooks for reference in _Passes.expected if (hooks := reference()) is not None]
-    return [own for own in found if own.averages and own.is_in_job and not own.is_compiled]
+    return [own for own in found if own.needs_empty_pass]
 
 
 def _pass_empty(expected: Sequence[GradientHooks]) -> None:
     _Passes.has_reached = True
     if any(hooks.holds_back and hooks not in expected for hooks in _alive):
-        return  # The pass is that optimizer's, and ends with no round.
+        return  # The pass is that optimizer's, and ends with no reduction.
     for hooks in expected:
         hooks.begin_pass()
     _end_pass()
@@ -70,9 +68,10 @@ def _end_pass() -> None:
     due: dict[Barrier, list[int]] = {}
     for hooks in reached:
         hooks.passes += 1
-        if hooks.schedule.pass_ended() and hooks.is_due:
+        hooks.schedule.pass_ended()
+        if hooks.schedule.averages_in_backward and hooks.is_due:
             replica = hooks.schedule.replica
-            due.setdefault(replica.barrier, []).append(replica.number)
+            due.setdefault(replica.barrier, []).append(replica.peers.number)
     for barrier, numbers in due.items():
         barrier.after_pass(numbers)
 
@@ -87,7 +86,7 @@ class _Compiled:
 
 
 class GradientHooks:
-    def __init__(self, schedule: Schedule[Any]) -> None:
+    def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self.passes_per_step = 1
         self.holds_back = False  # Inside no_sync().
@@ -102,7 +101,7 @@ class GradientHooks:
         # A swap of tensors exchanges these too. Addresses would not do, as they are used again.
         self._attributes: list[dict[str, Any]] = []
         self._compiled = _Compiled()
-        self._owns = schedule.replica.ledger.owns
+        self._owns = schedule.replica.ownership.owns
         weakref.finalize(self, _remove, self._handles)
         _alive.add(self)
         _Passes.expected = [*(_Passes.expected if _Passes.are_new else ()), weakref.ref(self)]
@@ -110,28 +109,25 @@ class GradientHooks:
         backward.watch(_before_backward, _after_backward)
 
     @property
-    def averages(self) -> bool:
-        return isinstance(self.schedule, InBackward)
-
-    @property
-    def is_compiled(self) -> bool:
-        return self._compiled.was_seen
+    def needs_empty_pass(self) -> bool:
+        """Only an optimizer that averages has a result to deliver when a pass ends."""
+        return self.schedule.averages_in_backward and self.is_in_job and not self._compiled.was_seen
 
     @property
     def is_in_job(self) -> bool:
         replica = self.schedule.replica
-        is_member = session.active is not None and replica.process_set._members is not None
+        is_member = session.active is not None and replica.peers.process_set._members is not None
         return is_member and not replica.is_alone
 
     def order(self) -> tuple[int | None, int]:
         replica = self.schedule.replica
-        return replica.process_set.process_set_id, replica.number
+        return replica.peers.process_set.process_set_id, replica.peers.number
 
     def _has_hooks(self) -> bool:
         """A swap of tensors takes them along."""
         return all(map(operator.is_, map(vars, self._parameters), self._attributes))
 
-    def mend(self) -> None:
+    def rehook(self) -> None:
         """Before a backward: hook the parameters that were swapped or have got their shape."""
         if self.schedule.replica.parameters.has_materialised:
             self.follow()
@@ -141,7 +137,7 @@ class GradientHooks:
     def follow(self) -> None:
         """Catch up with parameters that were added, removed or swapped, and take charge of them."""
         replica = self.schedule.replica
-        replica.ledger.claim()
+        replica.ownership.claim()
         is_same = replica.entries is self._followed and self._has_hooks()
         if is_same and replica.parameters.has_members_of(replica.groups):
             return
@@ -166,8 +162,7 @@ class GradientHooks:
             if is_float and parameter.is_leaf and not parameter.is_inference():
                 self._handles.append(_torch.hook_gradient(parameter, hook))
 
-    def restart(self) -> None:
-        """Start the count of passes again."""
+    def reset_passes(self) -> None:
         self.passes = 0
         _reached.discard(self)  # It is still there if a backward has raised.
         if self._compiled.was_seen and not self._compiled.was_told:
@@ -203,5 +198,5 @@ class GradientHooks:
         _reached.add(self)
         self.is_due = self.passes + 1 >= self.passes_per_step and not self.holds_back
         self._awaited.clear()
-        for place, bucket in enumerate(self.schedule.early_buckets() if self.is_due else ()):
-            self._awaited |= dict.fromkeys(bucket.keys, (place, set(bucket.keys)))
+        for place, keys in enumerate(self.schedule.early_buckets() if self.is_due else ()):
+            self._awaited |= dict.fromkeys(keys, (place, set(keys)))

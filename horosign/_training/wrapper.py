@@ -28,12 +28,11 @@ from horosign._job.process_sets import ProcessSet, global_process_set, resolve
 from horosign._torch import setting
 from horosign._training.assembly import assemble
 from horosign._training.driver import Driver
-from horosign._training.reducers.plan import Grouping
-from horosign._training.reducers.voting import Voting
-from horosign._training.replica import Options
-from horosign._training.schedules.asynchronous import AsyncSchedule
+from horosign._training.gradients.asynchronous import AsyncSchedule
+from horosign._training.gradients.reducers.voting import Voting
+from horosign._training.replica.options import Grouping, Options
+from horosign._training.replica.voters import Who
 from horosign._training.schedules.choices import Choice, Round, checked_integer
-from horosign._training.voters import Who
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._nonfinite import Policy
 
@@ -147,7 +146,7 @@ class Wrapper(torch.optim.Optimizer):
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Send gradients only from the `passes`-th backward of a step on."""
         self._driver.hooks.passes_per_step = checked_integer("backward_passes_per_step", passes, 1)
-        self._driver.restart()
+        self._driver.reset_passes()
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -323,7 +322,7 @@ def DistributedOptimizer(
         on_nonfinite=on_nonfinite,
     )
     names = _names(optimizer, named_parameters)
-    driver = Driver(assemble(optimizer, names, options, schedule, voters, process_set))
+    driver = assemble(optimizer, names, options, schedule, voters, process_set)
     driver.hooks.passes_per_step = passes
     wrapper = object.__new__(_wrapper_class(type(optimizer)))  # type: ignore[arg-type]
     wrapper.__dict__ = vars(optimizer)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import horosign as hs
-from horosign._training.forecast import Job, recipes
+from horosign._collectives.forecast import Job, recipes
 from support.training import network, push
 
 pytestmark = pytest.mark.ranks

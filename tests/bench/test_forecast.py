@@ -2,7 +2,7 @@
 
 import pytest
 
-from horosign._training.forecast import Job, advice, recipes
+from horosign._collectives.forecast import Job, advice, recipes
 
 
 def job(r, round_trip=0.0, voters=2, ranks=None):

@@ -252,7 +252,7 @@ def resume_released():
     net, accelerator = tiny.Net(), Accelerator(cpu=True, schedule=eval(LOCAL, vars(hs)))
     _, optimizer = accelerator.prepare(net, tiny.optimizer_for("AdamW", net))
     accelerator.load_state("accelerate_local/state")
-    momenta = optimizer.optimizer._driver.schedule.shared_state()["outer_momenta"]
+    momenta = Handle(optimizer.optimizer).shared_state()["outer_momenta"]
     assert momenta
     torch.testing.assert_close(momenta, saved["job"]["outer_momenta"], rtol=0, atol=0)
     assert train("accelerate", "accelerate_local", 4, resume=True).steps == 1

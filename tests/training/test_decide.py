@@ -5,7 +5,7 @@ import json
 import pytest
 
 from horosign._job.reports import Report
-from horosign._training.report import RoundReport, StepReport, absent, decide, pack, unpack
+from horosign._training.replica.report import ReductionReport, StepReport, absent, decide, pack, unpack
 from horosign.optim._nonfinite import Action
 
 
@@ -73,7 +73,7 @@ def test_a_rank_without_a_report_is_found():
     "record",
     [
         StepReport(used=1 << 100_000, sparse=[[3, 1]], digests={"model": "ab"}, edited=True),
-        RoundReport(dense=5, sparse=[], early=[0, 2], spoilt=1),
+        ReductionReport(dense=5, sparse=[], early=[0, 2], spoilt=1),
     ],
     ids=["step", "round"],
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import horosign as hs
-from horosign._training.schedules import in_backward
+from horosign._training.gradients import in_backward
 from support.training import assert_same, build, payload_bytes, push, snapshot, warns, weights
 
 pytestmark = pytest.mark.ranks(2)

@@ -19,12 +19,12 @@ from horosign._collectives.checksums import checksums
 from horosign._errors import MismatchError, NonFiniteError
 from horosign._job.process_sets import resolve
 from horosign._job.reports import Report, digest, first_difference, post
-from horosign._job.session import Label, Pending
-from horosign._training import checks
-from horosign._training.chain import Links
+from horosign._job.session import Pending
 from horosign._training.local.turns import Turns
-from horosign._training.mending import take_weights_of
-from horosign._training.replica import Replica
+from horosign._training.replica import checks
+from horosign._training.replica.chain import Operations
+from horosign._training.replica.mending import take_weights_of
+from horosign._training.replica.replica import Replica
 from horosign.optim._parameters import Entry
 
 
@@ -39,30 +39,30 @@ class _Ended:
 class Flushes:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self.forget()
+        self.clear()
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         self._ended: _Ended | None = None
         self._left: str | None = None  # The digest of the weights after the last flush or load.
 
     def loaded(self) -> None:
-        self.forget()
+        self.clear()
         if len(self._replica.voters.given.ranks or ()) > 1:
             self._left = self._digest()
 
     def _digest(self) -> str:
         return digest(checks.describe_weights(self._replica.weights()))
 
-    def tell(self, subject: str, content: object, quiet: bool = False) -> Pending:
+    def post(self, subject: str, content: object, quiet: bool = False) -> Pending:
         """All ranks, even those that hold other shards, so that all go on alike."""
-        name = Label(f"the {subject} of optimizer {self._replica.number}", counted=True)
+        name = self._replica.peers.label(subject, counted=True)
         everyone = resolve(self._replica.voters.given)
         return post(*everyone, name, content, quiet=quiet, awaits_joined=True)
 
-    def _compare(self, subject: str, weights: object, more: object = None) -> Links:
+    def _compare(self, subject: str, weights: object, more: object = None) -> Operations:
         """Gives, for each shard, the reports of its `weights`, and what `more` ranks have said."""
-        said = [self._replica.members.ranks[0], weights, more]
-        reports: list[Report[Any]] = yield self.tell(subject, said)
+        said = [self._replica.peers.members.ranks[0], weights, more]
+        reports: list[Report[Any]] = yield self.post(subject, said)
         by_shard: dict[int, list[Report[Any]]] = {}
         for report in reports:
             alike = by_shard.setdefault(report.content[0], [])
@@ -70,21 +70,21 @@ class Flushes:
                 alike.append(Report(report.content[1], report.ranks))
         return by_shard, [report.content[2] for report in reports]
 
-    def undone(self) -> Links:
+    def undone(self) -> Operations:
         """Gives the turns that the last flush has ended, if the script has taken it back."""
         if self._left is None:
             return None
         replica, weights = self._replica, self._digest()
         # A shard may be empty or frozen, so it is enough that a replica has any that has changed.
-        own = [replica.members.position, weights != self._left]
-        by_shard, said = yield from self._compare("weights since the flush", weights, own)
+        own = [replica.peers.members.position, weights != self._left]
+        by_shard, said = yield from self._compare("check for swapped weights", weights, own)
         if not (changed := {place for place, has_changed in said if has_changed}):
             return None
-        is_swap = _differ(by_shard) and len(changed) == replica.members.size
+        is_swap = _differ(by_shard) and len(changed) == replica.peers.members.size
         ended, self._ended = self._ended, None
         if ended is None or ended.entries is not replica.entries:
             if is_swap:  # There are no shared weights from which to measure these.
-                take_weights_of(replica.members.ranks[0], replica, "swap")
+                take_weights_of(replica.peers.members.ranks[0], replica)
             return None
         # A master counts only where it rounds to its weight, so an old one spoils no load.
         for entry in ended.masters if is_swap else ended.alike:
@@ -92,13 +92,13 @@ class Flushes:
                 master.copy_(ended.masters[entry])
         return ended.turns if is_swap else None
 
-    def average(self, turns: Turns, check: Callable[[str], None]) -> Links:
+    def average(self, turns: Turns, check: Callable[[str], None]) -> Operations:
         """`check` is told where a NaN is, if anywhere. If it raises on any rank, all raise."""
         shared, trouble = turns.shared, None
         masters = shared.overruled_masters()
-        # Beforehand, since a restart would undo the parts that already hold the mean.
+        # Beforehand, since a roll-back would undo the parts that already hold the mean.
         if nonfinite := turns.measure(turns.of_flush()):
-            turns.restart()
+            turns.roll_back()
         try:
             check(nonfinite)
         except (MismatchError, NonFiniteError) as error:
@@ -109,7 +109,7 @@ class Flushes:
         by_shard, troubles = yield from self._compare("flush", own, trouble)
         for kind, text in filter(None, troubles):
             raise getattr(_errors, kind)(text)
-        reports = by_shard[self._replica.members.ranks[0]]
+        reports = by_shard[self._replica.peers.members.ranks[0]]
         alike = {key for key in own if all(r.content.get(key) == own[key] for r in reports)}
         # A tensor that is the same on all ranks, as after a load, is their exact mean already.
         spared = {entry for entry in shared.entries if f"{entry.index}" in alike}
@@ -119,17 +119,19 @@ class Flushes:
             kept = {entry for entry in masters if f"m{entry.index}" in alike}
             self._ended = _Ended(turns, masters, kept, self._replica.entries)
 
-    def end(self, compares: bool) -> Links:
+    def end(self, compares: bool) -> Operations:
         """Note what the model holds now, and if it `compares`, raise unless all hold the same."""
         replica = self._replica
         if len(replica.voters.given.ranks or ()) == 1:
             return
         sums = checks.describe_weights(replica.weights())
         self._left = digest(sums)
-        if compares and _differ((yield from self._compare("replicas", digest(sums)))[0]):
-            by_shard, _ = yield from self._compare("replicas", sums)
+        if compares and _differ(
+            (yield from self._compare("check of the weights", digest(sums)))[0]
+        ):
+            by_shard, _ = yield from self._compare("check of the weights", sums)
             text = max(map(first_difference, by_shard.values()), key=bool)
-            raise MismatchError(f"{text}; {checks.REMEDIES['weights']}{checks.OWN_GRADIENTS}")
+            raise checks.mismatch("weights", text)
 
 
 def _differ(by_shard: Mapping[int, Sequence[object]]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from horosign import _torch
@@ -11,48 +11,49 @@ from horosign._collectives.requests import NOT_NEEDED
 from horosign._job.reports import Report
 from horosign._outer.shared import Momenta, Shared
 from horosign._torch import Scaling
-from horosign._training import checks
-from horosign._training.chain import Links, run
-from horosign._training.local import meeting
+from horosign._training.local import rendezvous
 from horosign._training.local.flushes import Flushes
-from horosign._training.local.meeting import Intent
+from horosign._training.local.rendezvous import Intent, Participant
 from horosign._training.local.turns import Turn, Turns
-from horosign._training.local.weights import LocalWeights
-from horosign._training.reducers.base import Reducer
-from horosign._training.report import SAME_STEPS, Mark, StepReport, require_same_deed
+from horosign._training.replica import checks
+from horosign._training.replica.chain import Chain, Operations
+from horosign._training.replica.comparisons import Comparisons
+from horosign._training.replica.report import Position, StepReport, require_same_call
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Local
-from horosign._training.schedules.comparisons import Comparisons
-from horosign._training.schedules.deferred import Deferred
 from horosign._training.schedules.warm_up import WarmUp
 from horosign.optim._nonfinite import Skips, rule_on_distance
 from horosign.optim._parameters import Entry, select
 from horosign.optim._shards import own_shard
 
 
-class LocalSchedule(Deferred[Reducer[Any]]):
-    steps_alone = True
+class LocalSchedule(Participant):
+    steps_alone = allows_unequal_steps = True
+    delay: int
 
-    def __init__(self, warm_up: Schedule[Any], choice: Local) -> None:
-        """Its reducer is that of `warm_up`, and serves only the synchronous steps."""
-        self._flushes = Flushes(warm_up.replica)
-        self._round, self._delay = int(choice.steps), int(choice.delay)
-        super().__init__(warm_up.reducer, choice)
+    def __init__(self, warm_up: Schedule, choice: Local) -> None:
+        """`warm_up` takes the synchronous steps, if there are any."""
+        self._choice, self._round, self.delay = choice, int(choice.steps), int(choice.delay)
+        super().__init__(warm_up.replica, choice)
         self.moves_weights = warm_up.moves_weights
         self.replica.description["exchange"] = self.replica.options.exchange
-        self.warm_up, self._choice = WarmUp(warm_up, choice.warmup_steps), choice
+        self.warm_up = WarmUp(warm_up, choice.warmup_steps)
+        self._flushes = Flushes(self.replica)
         self._comparisons = Comparisons(self.replica, awaits_joined=True)
-        self._restarts = Skips(self.replica.options.on_nonfinite)
+        self._roll_backs = Skips(self.replica.options.on_nonfinite)
         self._momenta: Momenta = {}
         self._turn = 0  # A flush leaves it, or frequent ones would keep the last from their turn.
-        meeting.invite(self.replica.voters.given, self.replica.number, self)
 
-    def forget(self) -> None:
-        super().forget()
+    def _drop_outstanding(self) -> None:
+        super()._drop_outstanding()
         self._turns: Turns | None = None
         self._mask = 0  # The parameters that travel in them.
         # After each of the last turns. All that came before the first is in the shared weights.
-        self._marks: deque[Mark] = deque(maxlen=self._round + self._delay)
+        self._recent: deque[Position] = deque(maxlen=self._round + self.delay)
+
+    def _show_shared(self) -> Callable[[], None] | None:
+        turns = self._turns
+        return turns.shared.hide if turns is not None and turns.shared.show() else None
 
     def mode(self) -> str:
         size = "32 bits" if self._choice.bits == 32 else "1.25 bits"
@@ -61,15 +62,19 @@ class LocalSchedule(Deferred[Reducer[Any]]):
             f"once in {self._round} step(s), at {size}"
         )
 
-    def start_afresh(self, in_new_session: bool) -> None:
-        if in_new_session or self.is_flushed:
-            super().start_afresh(in_new_session)
-        if in_new_session:  # Survivors may have taken different outer steps.
-            self.forget()
-            self._flushes.forget()
-            self._comparisons.clear()
-            self._momenta, self._turn = {}, 0
-            self.warm_up.start_afresh()
+    def reset(self) -> None:
+        self.warm_up.schedule.reset()
+        super().reset()
+        self._flushes.clear()
+        self._comparisons.clear()
+        self._momenta, self._turn = {}, 0
+        self.warm_up.recount()
+
+    def after_join(self) -> None:
+        self.warm_up.schedule.after_join()
+
+    def current(self) -> Schedule:
+        return self.warm_up.schedule if self.warm_up.lasts() else self
 
     def step(self, scaling: Scaling | None) -> bool:
         if self.warm_up.lasts():
@@ -85,12 +90,12 @@ class LocalSchedule(Deferred[Reducer[Any]]):
             if self.planned is self.replica.entries and self._mask == trainable:
                 self._turns.swap.end()
                 return self._turns
-            meeting.flush(self.replica.voters.given, self.replica.number, Intent.STEP_ON, False)
-        self._flushes.tell("first step", f"{trainable:x}")
-        turns: Turns = run(self._open(trainable, steps=True))
+            rendezvous.flush(self.replica.voters.given, self.peers.number, Intent.STEP_ON, False)
+        self._flushes.post("first step", f"{trainable:x}")
+        turns: Turns = Chain(self._open(trainable, steps=True)).wait()
         return turns
 
-    def _open(self, mask: int, steps: bool) -> Links:
+    def _open(self, mask: int, steps: bool) -> Operations:
         """Gives the turns that follow a flush. Every member comes here, once any takes a step."""
         replica, choice = self.replica, self._choice
         entries = select(replica.entries, mask)
@@ -99,13 +104,14 @@ class LocalSchedule(Deferred[Reducer[Any]]):
             turns.swap.end()
             yield from self._flushes.average(turns, self._check_before_flush)
             turns = None
-        self._flushes.forget()  # Frees the old shared weights before there are new ones.
+        self._flushes.clear()  # Frees the old shared weights before there are new ones.
         if turns is None:
-            self.reducer.start_afresh(True)  # Frees the buffers of the warm-up.
+            self.warm_up.schedule.reset()  # Frees its buffers.
             momenta = self._momenta if choice.outer_momentum else None
-            turns = Turns(replica, Shared(replica.optimizer, entries, momenta), choice)
+            shared = Shared(replica.optimizer, entries, momenta)
+            turns = Turns(shared, choice, replica.options.exchange, replica.voters, self.peers)
             # The scheduler of a rank that takes no step may be anywhere, as after a load.
-            self._comparisons.open(mask, self.reducer.has_loaded or not steps)
+            self._comparisons.open(mask, skips_options=not steps)
         elif steps:
             turns.swap.end()
         self._adopt(turns)
@@ -114,8 +120,8 @@ class LocalSchedule(Deferred[Reducer[Any]]):
     def _adopt(self, turns: Turns) -> None:
         self._turns, self._momenta = turns, turns.shared.momenta
         self._mask = sum(1 << entry.index for entry in turns.shared.entries)
-        self.planned, self.weights = self.replica.entries, LocalWeights(turns.shared)
-        self.is_flushed, self.counted = False, {0: self.mark()}
+        self.planned = self.replica.entries
+        self.is_flushed, self.positions = False, {0: self.position()}
 
     def after_step(self) -> None:
         self.attach()
@@ -124,28 +130,27 @@ class LocalSchedule(Deferred[Reducer[Any]]):
             return
         turns = self._turns or self._follow_model()
         # First, since the part that is due may be the one whose turn has come again.
-        self._take_in(turns, max(self._delay - 1, 0))
+        self._apply_due(turns, max(self.delay - 1, 0))
         turn = turns.blank(self._turn)
         if nonfinite := turns.measure([turn]):
             turn.abstain()
-            turns.restart()
+            turns.roll_back()
         turns.send(turn)
         self._count(turns, turn)
-        self._take_in(turns, self._delay)
-        turns.swap.look()
+        self._apply_due(turns, self.delay)
+        turns.swap.remember()
         self._rule_on(nonfinite)
 
     def _count(self, turns: Turns, turn: Turn) -> None:
         """A turn that takes place."""
-        replica = self.replica
         turns.sent.append(turn)
         turns.count, self._turn = turns.count + 1, (self._turn + 1) % self._round
-        self._marks.append(self.mark())
-        if len(self._marks) == self._marks.maxlen:
-            self.counted = {0: self._marks[0]}  # One stands for all, in step.
-        replica.session.count_fp32_allreduce(replica.members, turns.parts.numel)
+        self._recent.append(self.position())
+        if len(self._recent) == self._recent.maxlen:
+            self.positions = {0: self._recent[0]}  # One stands for all, in step.
+        self.peers.session.count_fp32_allreduce(self.peers.members, turns.parts.numel)
 
-    def _take_in(self, turns: Turns, leave: int, reviews: bool = True) -> None:
+    def _apply_due(self, turns: Turns, leave: int, reviews: bool = True) -> None:
         """Take the outer steps of all that has been sent but the last `leave` turns."""
         while len(turns.sent) > leave:
             with self._comparisons.explaining():
@@ -159,10 +164,12 @@ class LocalSchedule(Deferred[Reducer[Any]]):
                 self._comparisons.start([(e, shared.get(e, e.weight)) for e in entries])
 
     def _rule_on(self, nonfinite: str) -> None:
-        restarts, voters = self._restarts, self.replica.voters
+        roll_backs, voters = self._roll_backs, self.replica.voters
         self.replica.skips.has_skipped |= bool(nonfinite)
-        ruling = rule_on_distance(restarts.policy, restarts.in_a_row, nonfinite, voters.who[:-1])
-        restarts.enact(ruling, voters.own_audience)
+        ruling = rule_on_distance(
+            roll_backs.policy, roll_backs.in_a_row, nonfinite, voters.who[:-1]
+        )
+        roll_backs.enact(ruling, voters.own_audience)
 
     def flush(self, *, compares: bool = True) -> None:
         replica = self.replica
@@ -170,32 +177,25 @@ class LocalSchedule(Deferred[Reducer[Any]]):
             return
         self.attach(has_work=False)
         self.refresh()
-        self.begin_flush()
+        replica.voters.before_flush()
         if self.warm_up.lasts():  # No rank can serve a synchronous step that it does not take.
-            reports = replica.barrier.wait(replica.number, lambda: StepReport("flushes"))
-            require_same_deed(reports, SAME_STEPS)
-        meeting.flush(replica.voters.given, replica.number, Intent.FLUSH, compares)
+            reports = replica.barrier.wait(self.peers.number, lambda: StepReport("flushes"))
+            require_same_call(reports)
+        rendezvous.flush(replica.voters.given, self.peers.number, Intent.FLUSH, compares)
 
-    # The rest of a flush, which `meeting` drives.
+    # The rest of a flush, which the rendezvous drives.
 
-    @property
-    def can_serve(self) -> bool:
+    def prepare_to_serve(self) -> bool:
         fits = all(map(Entry.still_fits, self.planned or ()))
-        return self.replica.is_member and fits and not self._must_attach
-
-    def prepare_to_serve(self) -> None:
+        if not (self.replica.is_member and fits) or self._must_attach:
+            return False
         self.attach(has_work=False)
         self.replica.voters.start_host_engine()
+        return True
 
-    def _leave_shared_weights(self) -> None:
-        """A flush may come inside `shared_weights()`."""
-        if isinstance(self.weights, LocalWeights):
-            self.weights.put_back()
-
-    def serve(self, quiet: bool) -> Links:
-        """Take part in the turns of ranks that still step, until none does."""
+    def serve(self, quiet: bool) -> Operations:
         if (turns := self._turns) is None:
-            reports: list[Report[Any]] = yield self._flushes.tell("first step", None, quiet)
+            reports: list[Report[Any]] = yield self._flushes.post("first step", None, quiet)
             if not (masks := [report.content for report in reports if report.content]):
                 return
             self.refresh()
@@ -208,13 +208,13 @@ class LocalSchedule(Deferred[Reducer[Any]]):
             while (yield from self._offer_turn(turns, is_swapped, quiet)):
                 pass
 
-    def _offer_turn(self, turns: Turns, is_swapped: bool, quiet: bool) -> Links:
+    def _offer_turn(self, turns: Turns, is_swapped: bool, quiet: bool) -> Operations:
         """Says whether it took place. If not, nothing has changed."""
-        if len(turns.sent) > self._delay:
-            self._leave_shared_weights()
-            due = list(turns.sent)[: len(turns.sent) - self._delay]
+        if len(turns.sent) > self.delay:
+            turns.shared.hide()  # A flush may come inside `shared_weights()`.
+            due = list(turns.sent)[: len(turns.sent) - self.delay]
             with turns.swap.around_outer_steps(part for own in due for part in own.parts):
-                self._take_in(turns, self._delay, reviews=False)
+                self._apply_due(turns, self.delay, reviews=False)
         turn = turns.blank(self._turn)
         # While its last ballot for the part awaits the outer step, a new one would say it again.
         is_repeat = len(turns.sent) >= self._round
@@ -228,18 +228,17 @@ class LocalSchedule(Deferred[Reducer[Any]]):
             self._count(turns, turn)
         return is_needed
 
-    def settle(self, compares: bool) -> Links:
-        """Once no rank steps: put the mean of the ranks' weights into the model."""
+    def finish_flush(self, compares: bool) -> Operations:
         self.replica.voters.weights_changed()
         self.refresh()
-        self._leave_shared_weights()
         if self._turns is None and (turns := (yield from self._flushes.undone())):
             self._adopt(turns)
         if self._turns is not None:
+            self._turns.shared.hide()
             self._turns.swap.review()
             yield from self._flushes.average(self._turns, self._check_before_flush)
-            self.forget()
-            self.counted = {}
+            self._drop_outstanding()
+            self.positions = {}
         yield from self._flushes.end(compares)
 
     def _check_before_flush(self, nonfinite: str) -> None:
@@ -247,10 +246,10 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         self._rule_on(nonfinite)
 
     def shared_state(self) -> dict[str, Any]:
-        shared, momenta = super().shared_state(), self._momenta
+        momenta = self._momenta
         self.replica.refresh()
         known = (entry for entry in self.replica.entries if entry.parameter in momenta)
-        return shared | {
+        return {
             "warmup_steps_taken": self.warm_up.taken,
             "turn": self._turn,
             "outer_momenta": {
@@ -259,7 +258,6 @@ class LocalSchedule(Deferred[Reducer[Any]]):
         }
 
     def load_shared_state(self, shared: Mapping[str, Any]) -> None:
-        super().load_shared_state(shared)
         self._flushes.loaded()
         entries, saved = self.replica.entries, shared.get("outer_momenta", {})
         pairs = ((entries[index].parameter, momentum) for index, momentum in saved.items())

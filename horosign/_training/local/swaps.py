@@ -23,7 +23,7 @@ class Swap:
         # The last tensor is usually the output layer's, which every step moves.
         self._watched = next((entry for entry in reversed(shared.entries) if entry.numel), None)
         self._owed: dict[Entry, torch.Tensor] = {}
-        self.look()
+        self.remember()
 
     def _sample(self) -> torch.Tensor:
         if self._watched is None:
@@ -31,7 +31,7 @@ class Swap:
         weight = self._watched.weight.detach().permute(self._watched.order)
         return weight.reshape(-1)[:_SAMPLE_ELEMENTS]
 
-    def look(self) -> None:
+    def remember(self) -> None:
         """While the model holds the trained weights."""
         self._seen = self._sample().clone()
 
@@ -52,14 +52,14 @@ class Swap:
             entry.weight.data.copy_(self._shared.own(entry).add_(owed))
         _torch.mark_changed([entry.parameter for entry in self._owed])
         self._owed = {}
-        self.look()
+        self.remember()
 
     @contextlib.contextmanager
     def around_outer_steps(self, parts: Iterable[Part]) -> Iterator[None]:
         shared = self._shared
         if not self._lasts():
             yield
-            self.look()
+            self.remember()
             return
         entries = {entry for part in parts for entry in part.entries}
         held = [

@@ -1,1 +1,1 @@
-"""When a rank casts, waits and commits."""
+"""What every schedule is and has. The schedules themselves are in gradients/ and local/."""

@@ -361,7 +361,7 @@ def test_a_checkpoint_of_fewer_ranks_loads_with_its_outer_momentum(device, tmp_p
         kinds, parts = checkpoint_file.read(path)
         checkpoint_file.write(path, 1, kinds, parts[:2])
     hs.load_checkpoint(path, *pairs[1])
-    saved, loaded = (optimizer._driver.schedule.shared_state() for _, optimizer in pairs)
+    saved, loaded = (Handle(optimizer).shared_state() for _, optimizer in pairs)
     assert loaded["turn"] == 2 and all(m.any() for m in loaded["outer_momenta"].values())
     torch.testing.assert_close(loaded, saved, check_device=False)
     train(*pairs[1], range(5), device)

@@ -7,7 +7,7 @@ import torch
 
 import horosign as hs
 from horosign._job.session import Kind
-from horosign._training.reducers.rounds import Rounds
+from horosign._training.gradients.reducers.rounds import Rounds
 from support.scheduling import assert_replicas_equal, wrap
 
 pytestmark = pytest.mark.ranks
