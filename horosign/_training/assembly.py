@@ -13,6 +13,9 @@ from horosign._collectives.options import OP_NAMES, Average, MajorityVote
 from horosign._job.hosts import Hosts
 from horosign._job.process_sets import ProcessSet
 from horosign._kernels import Rule
+from horosign._training.common.options import Options
+from horosign._training.common.replica import Replica
+from horosign._training.common.voters import HostVoters, Voters, Who, choose
 from horosign._training.driver import Driver
 from horosign._training.gradients.asynchronous import AsyncSchedule, limits_for
 from horosign._training.gradients.delayed import DelayedSchedule
@@ -26,9 +29,6 @@ from horosign._training.gradients.reducers.vote import Vote
 from horosign._training.gradients.weights.sgd import SgdWeights
 from horosign._training.gradients.weights.signs import SignWeights
 from horosign._training.local.schedule import LocalSchedule
-from horosign._training.replica.options import Options
-from horosign._training.replica.replica import Replica
-from horosign._training.replica.voters import HostVoters, Voters, Who, choose
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Async, Choice, Delayed, Local
 from horosign.optim._base import SignOptimizerBase

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from horosign._collectives.options import MajorityVote
+from horosign._training.common.checks import OWN_GRADIENTS
+from horosign._training.common.report import Position
 from horosign._training.gradients.reducers.vote import Vote
 from horosign._training.hooks import after_training_loss
 from horosign._training.local.rendezvous import flush_local_steps
-from horosign._training.replica.checks import OWN_GRADIENTS
-from horosign._training.replica.report import Position
 from horosign._training.schedules.choices import Async, Delayed, Local
 from horosign._training.schedules.deferred import Deferred, abandon_all, attach_all, flush_verdicts
 from horosign._training.wrapper import DistributedOptimizer, Wrapper

@@ -12,7 +12,7 @@ import torch
 from horosign import _log, _torch
 from horosign._job import session
 from horosign._training import backward
-from horosign._training.replica.barrier import Barrier
+from horosign._training.common.barrier import Barrier
 from horosign._training.schedules.base import Schedule
 from horosign.optim._parameters import Entry
 

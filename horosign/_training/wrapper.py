@@ -27,11 +27,11 @@ from horosign._job import session as _session
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
 from horosign._torch import setting
 from horosign._training.assembly import assemble
+from horosign._training.common.options import Grouping, Options
+from horosign._training.common.voters import Who
 from horosign._training.driver import Driver
 from horosign._training.gradients.asynchronous import AsyncSchedule
 from horosign._training.gradients.reducers.voting import Voting
-from horosign._training.replica.options import Grouping, Options
-from horosign._training.replica.voters import Who
 from horosign._training.schedules.choices import Choice, Round, checked_integer
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._nonfinite import Policy

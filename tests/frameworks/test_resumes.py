@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import horosign as hs
+from horosign._training.handle import Handle
 from saved import tiny
 from saved.tiny import LOCAL, train
 from support import by_hand

@@ -1,47 +1,107 @@
 """Imports and includes point down the layers of docs/architecture.md."""
 
 import ast
+import graphlib
 import re
+
+import pytest
 
 from support.jobs import ROOT
 
 PACKAGE = ROOT / "horosign"
-# From the bottom up. A module may use its own folder and the layers before it.
-PYTHON = [
-    "_core _cuda _built _errors _log _torch _released",
-    "_kernels",
-    "optim signs",
-    "_outer",
-    "_job",
-    "_collectives",
-    "_backend _training",
-    "_state",
-    "_elastic _frameworks",
-]
+# The parts of a folder, from the bottom up. A part may use itself and the layers before its own.
+LAYERS = {
+    "horosign": [
+        "_core _cuda _built _errors _log _torch _released",
+        "_kernels",
+        "optim signs",
+        "_outer",
+        "_job",
+        "_collectives",
+        "_backend _training",
+        "_state",
+        "_elastic _frameworks",
+    ],
+    "horosign._training": [
+        "common backward mistakes",
+        "schedules",
+        "gradients local hooks",
+        "driver",
+        "assembly",
+        "wrapper",
+        "handle",
+    ],
+    "horosign._training.gradients": [
+        "reducers",
+        "weights synchronous",
+        "swaps in_step in_backward",
+        "late host_mean",
+        "delayed asynchronous",
+    ],
+}
 NATIVE = ["kernels", "transport", "collectives", "engine", "bindings"]
-LAYER = {name: number for number, names in enumerate(PYTHON) for name in names.split()}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py*")
+    if path.suffix in (".py", ".pyi")
+}
 
 
-def imports(path):
-    """The dotted names that `path` imports, also inside functions."""
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports(source):
+    """The modules of horosign that it imports, also inside functions and for types alone."""
+    names = set()
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert node.level == 0, "an import is relative"
+            whole = (f"{node.module}.{alias.name}" for alias in node.names)
+            names |= {name if name in MODULES else node.module for name in whole}
+    return names & MODULES.keys()
 
 
-def test_no_import_points_upward():
-    upward = []
-    for path in PACKAGE.rglob("*.py"):
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        assert own in LAYER or not re.match("_[a-z]", own), f"give {own} a layer"
-        for name in imports(path) if own in LAYER else ():
-            package, other = f"{name}.".split(".")[:2]
-            if package == "horosign" and other != own and LAYER.get(other, 99) >= LAYER[own]:
-                upward.append(f"{path.relative_to(ROOT)}: {name}")
+USES = {module: imports(path.read_text()) for module, path in MODULES.items()}
+
+
+def part_of(module, folder):
+    inside = module.removeprefix(f"{folder}.")
+    return "" if inside == module else inside.split(".")[0]
+
+
+def test_an_import_for_types_alone_counts():
+    source = "if TYPE_CHECKING:\n    from horosign._training.driver import Driver"
+    assert imports(source) == {"horosign._training.driver"}
+
+
+@pytest.mark.parametrize("folder", LAYERS)
+def test_no_import_points_upward(folder):
+    layer = {name: n for n, names in enumerate(LAYERS[folder]) for name in names.split()}
+    parts = {part_of(module, folder) for module in MODULES} - {""}
+    if folder == "horosign":  # Public modules are above all the rest.
+        parts = {part for part in parts if re.match("_[a-z]", part) or part in layer}
+    assert parts == layer.keys(), "give each part a layer"
+    upward = [
+        f"{module} imports {used}"
+        for module in MODULES
+        if (own := part_of(module, folder)) in layer
+        for used in USES[module]
+        if used == "horosign" or (other := part_of(used, folder)) not in ("", own)
+        if used == "horosign" or layer.get(other, 99) >= layer[own]
+    ]
     assert upward == []
+
+
+def test_no_private_files_import_each_other():
+    private = {module: uses for module, uses in USES.items() if "._" in module}
+    assert len(list(graphlib.TopologicalSorter(private).static_order())) >= len(private)
+
+
+def test_the_rest_reaches_an_optimizer_through_its_handle_alone():
+    for module, path in MODULES.items():
+        if module != "horosign" and not module.startswith("horosign._training"):
+            used = {own for own in USES[module] if own.startswith("horosign._training")}
+            assert used <= {"horosign._training.handle"}, module
+            assert not re.search(r"\._driver\b", path.read_text()), module
 
 
 def test_only_the_mpi_bootstrap_uses_mpi4py():
@@ -65,5 +125,7 @@ def test_no_include_points_upward():
     assert upward == []
 
 
-def test_few_private_modules_lie_loose():
-    assert len(list(PACKAGE.glob("_[a-z]*.py*"))) <= 8
+def test_only_the_lowest_private_modules_lie_outside_a_folder():
+    loose = {path.stem for path in PACKAGE.glob("_[a-z]*.py*")}
+    assert loose <= {*LAYERS["horosign"][0].split(), "_kernels"}
+    assert len(loose) <= 8

@@ -5,7 +5,14 @@ import json
 import pytest
 
 from horosign._job.reports import Report
-from horosign._training.replica.report import ReductionReport, StepReport, absent, decide, pack, unpack
+from horosign._training.common.report import (
+    ReductionReport,
+    StepReport,
+    absent,
+    decide,
+    pack,
+    unpack,
+)
 from horosign.optim._nonfinite import Action
 
 

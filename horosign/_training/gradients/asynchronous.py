@@ -12,15 +12,15 @@ from horosign._errors import MismatchError
 from horosign._job import session as _session
 from horosign._job.process_sets import resolve
 from horosign._torch import Scaling
+from horosign._training.common import checks
+from horosign._training.common.comparisons import Comparisons
+from horosign._training.common.report import AsyncReport, pack, union, unpack
 from horosign._training.gradients.late import Late
 from horosign._training.gradients.reducers import agreement
 from horosign._training.gradients.reducers.base import Move
 from horosign._training.gradients.reducers.round_vote import RoundVote
 from horosign._training.gradients.reducers.rounds import Limits, Rounds, Verdict
 from horosign._training.gradients.weights.base import STILL, MakeWeights
-from horosign._training.replica import checks
-from horosign._training.replica.comparisons import Comparisons
-from horosign._training.replica.report import AsyncReport, pack, union, unpack
 from horosign._training.schedules.choices import Async, Round
 from horosign.optim._bucket import first_nonfinite
 

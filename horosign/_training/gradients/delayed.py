@@ -14,14 +14,9 @@ from horosign._job import session
 from horosign._job.reports import Report, post
 from horosign._job.session import Pending
 from horosign._torch import Scaling
-from horosign._training.gradients.late import Late
-from horosign._training.gradients.reducers.base import Move, Reducer
-from horosign._training.gradients.swaps import Lifted
-from horosign._training.gradients.synchronous import Synchronous
-from horosign._training.gradients.weights.base import STILL, MakeWeights
-from horosign._training.replica import checks
-from horosign._training.replica.mending import equalize
-from horosign._training.replica.report import (
+from horosign._training.common import checks
+from horosign._training.common.mending import equalize
+from horosign._training.common.report import (
     Position,
     StepReport,
     absent,
@@ -30,6 +25,11 @@ from horosign._training.replica.report import (
     require_same_call,
     unpack,
 )
+from horosign._training.gradients.late import Late
+from horosign._training.gradients.reducers.base import Move, Reducer
+from horosign._training.gradients.swaps import Lifted
+from horosign._training.gradients.synchronous import Synchronous
+from horosign._training.gradients.weights.base import STILL, MakeWeights
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Delayed
 from horosign._training.schedules.warm_up import WarmUp

@@ -12,12 +12,12 @@ from horosign._collectives.options import Average
 from horosign._job.process_sets import ProcessSet
 from horosign._job.reports import Report
 from horosign._torch import Scaling
+from horosign._training.common.replica import Replica
+from horosign._training.common.report import ReductionReport, StepReport
+from horosign._training.common.voters import Voters
 from horosign._training.gradients.in_backward import InBackward
 from horosign._training.gradients.reducers.average import Averaging, Copies
 from horosign._training.gradients.reducers.suspects import sample_of
-from horosign._training.replica.replica import Replica
-from horosign._training.replica.report import ReductionReport, StepReport
-from horosign._training.replica.voters import Voters
 from horosign.optim._parameters import Gradients
 
 

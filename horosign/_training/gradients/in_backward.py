@@ -11,17 +11,17 @@ from horosign._collectives.checksums import checksums, quick_checksum
 from horosign._collectives.options import OP_NAMES, Average, Sum
 from horosign._job.reports import Report
 from horosign._torch import Scaling
-from horosign._training.gradients.reducers.average import Averaging, Copies
-from horosign._training.gradients.synchronous import Synchronous
-from horosign._training.replica.checks import is_audited
-from horosign._training.replica.mending import mend
-from horosign._training.replica.report import (
+from horosign._training.common.checks import is_audited
+from horosign._training.common.mending import mend
+from horosign._training.common.report import (
     ReductionReport,
     StepReport,
     absent,
     require_same_call,
     union,
 )
+from horosign._training.gradients.reducers.average import Averaging, Copies
+from horosign._training.gradients.synchronous import Synchronous
 from horosign.optim._parameters import Entry, gradients_of, select
 
 

@@ -5,11 +5,11 @@ import torch
 from horosign._errors import HorosignError
 from horosign._job.reports import Report
 from horosign._torch import Scaling
+from horosign._training.common.checks import is_audited
+from horosign._training.common.report import StepReport, absent, decide, require_same_call
 from horosign._training.gradients.reducers.ballots import Ballots
 from horosign._training.gradients.reducers.vote import Vote
 from horosign._training.gradients.synchronous import Synchronous
-from horosign._training.replica.checks import is_audited
-from horosign._training.replica.report import StepReport, absent, decide, require_same_call
 from horosign.optim._base import warns_of_lr
 from horosign.optim._bucket import first_nonfinite
 from horosign.optim._nonfinite import Action

@@ -16,10 +16,10 @@ import torch
 from horosign import _torch
 from horosign._collectives.checksums import checksums
 from horosign._job.reports import digest
+from horosign._training.common.mending import equalize
+from horosign._training.common.replica import Replica
 from horosign._training.gradients.reducers.base import Move
 from horosign._training.gradients.weights.base import STILL, SharedWeights
-from horosign._training.replica.mending import equalize
-from horosign._training.replica.replica import Replica
 from horosign.optim._parameters import Entry
 
 _SUBJECT = "swap of the weights"

@@ -20,11 +20,11 @@ from horosign._errors import MismatchError, NonFiniteError
 from horosign._job.process_sets import resolve
 from horosign._job.reports import Report, digest, first_difference, post
 from horosign._job.session import Pending
+from horosign._training.common import checks
+from horosign._training.common.chain import Operations
+from horosign._training.common.mending import take_weights_of
+from horosign._training.common.replica import Replica
 from horosign._training.local.turns import Turns
-from horosign._training.replica import checks
-from horosign._training.replica.chain import Operations
-from horosign._training.replica.mending import take_weights_of
-from horosign._training.replica.replica import Replica
 from horosign.optim._parameters import Entry
 
 

@@ -17,8 +17,8 @@ from horosign._errors import HorosignError
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
 from horosign._job.reports import post
 from horosign._job.session import Label
-from horosign._training.replica.chain import Awaitable, Chain, Operations
-from horosign._training.replica.peers import ordinal
+from horosign._training.common.chain import Awaitable, Chain, Operations
+from horosign._training.common.peers import ordinal
 from horosign._training.schedules.deferred import Deferred
 from horosign._training.schedules.warm_up import WarmUp
 

@@ -11,14 +11,14 @@ from horosign._collectives.requests import NOT_NEEDED
 from horosign._job.reports import Report
 from horosign._outer.shared import Momenta, Shared
 from horosign._torch import Scaling
+from horosign._training.common import checks
+from horosign._training.common.chain import Chain, Operations
+from horosign._training.common.comparisons import Comparisons
+from horosign._training.common.report import Position, StepReport, require_same_call
 from horosign._training.local import rendezvous
 from horosign._training.local.flushes import Flushes
 from horosign._training.local.rendezvous import Intent, Participant
 from horosign._training.local.turns import Turn, Turns
-from horosign._training.replica import checks
-from horosign._training.replica.chain import Chain, Operations
-from horosign._training.replica.comparisons import Comparisons
-from horosign._training.replica.report import Position, StepReport, require_same_call
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Local
 from horosign._training.schedules.warm_up import WarmUp

@@ -13,10 +13,10 @@ from horosign._job.process_sets import resolve
 from horosign._kernels import WORD_BITS
 from horosign._outer.parts import Code, Part, Parts
 from horosign._outer.shared import Shared
+from horosign._training.common.chain import Awaited, Operations
+from horosign._training.common.peers import Peers
+from horosign._training.common.voters import Voters
 from horosign._training.local.swaps import Swap
-from horosign._training.replica.chain import Awaited, Operations
-from horosign._training.replica.peers import Peers
-from horosign._training.replica.voters import Voters
 from horosign._training.schedules.choices import Local
 from horosign.optim._bucket import first_nonfinite
 from horosign.optim._parameters import Entry

@@ -8,9 +8,9 @@ from typing import Any
 from horosign import _log
 from horosign._job.process_sets import resolve
 from horosign._torch import Scaling
-from horosign._training.replica import checks
-from horosign._training.replica.mending import mend
-from horosign._training.replica.replica import Replica
+from horosign._training.common import checks
+from horosign._training.common.mending import mend
+from horosign._training.common.replica import Replica
 
 
 class Schedule(abc.ABC):

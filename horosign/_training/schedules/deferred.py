@@ -15,9 +15,9 @@ from horosign._job import exits, lifecycle, session
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
 from horosign._job.reports import share
 from horosign._torch import Scaling
-from horosign._training.replica.mending import take_weights_of
-from horosign._training.replica.replica import Replica
-from horosign._training.replica.report import Position
+from horosign._training.common.mending import take_weights_of
+from horosign._training.common.replica import Replica
+from horosign._training.common.report import Position
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Choice
 from horosign.optim._parameters import Entry, mask_of
@@ -52,7 +52,7 @@ class Deferred(Schedule):
 
     @classmethod
     def registered(cls: type[_Kind]) -> dict[ProcessSet, dict[int, _Kind]]:
-        """For each process set that has ever had one of this class: those that are left, by number."""
+        """For each process set that has had one of this class: those that are left, by number."""
         found: dict[ProcessSet, dict[int, _Kind]] = {}
         for process_set, by_number in _register.items():
             for number, (kind, reference) in by_number.items():

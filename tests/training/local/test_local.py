@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import horosign as hs
+from horosign._training.handle import Handle
 from support import reference as ref
 from support import training
 from support.scheduling import (

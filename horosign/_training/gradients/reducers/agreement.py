@@ -11,9 +11,9 @@ from horosign import _kernels, _log
 from horosign._collectives import requests
 from horosign._job.process_sets import resolve
 from horosign._job.session import CPU, Pending
+from horosign._training.common.peers import Peers
+from horosign._training.common.voters import Voters
 from horosign._training.gradients.reducers.suspects import sample_of, unrelated
-from horosign._training.replica.peers import Peers
-from horosign._training.replica.voters import Voters
 from horosign.optim._bucket import Bucket
 from horosign.optim._parameters import Entry
 

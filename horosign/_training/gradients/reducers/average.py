@@ -10,11 +10,11 @@ from horosign._collectives.compression import Conversion
 from horosign._collectives.options import OP_NAMES, Average, Sum
 from horosign._collectives.requests import Reduce
 from horosign._job.session import Label
+from horosign._training.common.chain import Chain
+from horosign._training.common.options import Options
+from horosign._training.common.replica import Replica
+from horosign._training.common.voters import Voters
 from horosign._training.gradients.reducers.base import Move, Reducer, Transfer
-from horosign._training.replica.chain import Chain
-from horosign._training.replica.options import Options
-from horosign._training.replica.replica import Replica
-from horosign._training.replica.voters import Voters
 from horosign.optim._parameters import Entry, Gradients, Groups, select
 
 

@@ -8,9 +8,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 
 from horosign._errors import HorosignError
-from horosign._training.replica.chain import Awaited
-from horosign._training.replica.plan import Plan
-from horosign._training.replica.replica import Replica
+from horosign._training.common.chain import Awaited
+from horosign._training.common.plan import Plan
+from horosign._training.common.replica import Replica
 from horosign.optim._parameters import Entry, Gradients, Groups, gradients_of
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from horosign._collectives import requests
-from horosign._training.replica.peers import Peers
+from horosign._training.common.peers import Peers
 from horosign.optim._parameters import Entry
 
 _SAMPLE_ELEMENTS = 512

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from horosign._training.common.replica import Replica
 from horosign._training.gradients.reducers.ballots import Ballots, Carries, Carry
 from horosign._training.gradients.reducers.base import Move
 from horosign._training.gradients.reducers.voting import Voting
-from horosign._training.replica.replica import Replica
 from horosign.optim._bucket import Bucket
 from horosign.optim._parameters import Entry, Groups, select
 from horosign.optim._spans import Cuts, SplitBucket, cut

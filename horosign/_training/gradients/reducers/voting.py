@@ -6,9 +6,9 @@ from typing import TypeVar
 import torch
 
 from horosign._kernels import Rule
+from horosign._training.common.replica import Replica
 from horosign._training.gradients.reducers.agreement import Agreement
 from horosign._training.gradients.reducers.base import Reducer, Transfer
-from horosign._training.replica.replica import Replica
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._bucket import Bucket, UpdateRule
 from horosign.optim._parameters import Gradients, Groups

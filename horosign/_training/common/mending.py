@@ -6,10 +6,10 @@ import torch
 
 from horosign import _torch
 from horosign._collectives import requests
-from horosign._training.replica import checks
-from horosign._training.replica.peers import Peers
-from horosign._training.replica.replica import Replica
-from horosign._training.replica.report import absent
+from horosign._training.common import checks
+from horosign._training.common.peers import Peers
+from horosign._training.common.replica import Replica
+from horosign._training.common.report import absent
 from horosign.optim._base import OptimizerBase
 from horosign.optim._parameters import Entry
 

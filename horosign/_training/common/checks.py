@@ -11,8 +11,8 @@ from horosign import _log
 from horosign._collectives.checksums import checksums
 from horosign._errors import MismatchError
 from horosign._job.reports import Description, digest, explain
-from horosign._training.replica.peers import Peers
-from horosign._training.replica.report import Digests
+from horosign._training.common.peers import Peers
+from horosign._training.common.report import Digests
 from horosign.optim._parameters import Entry, Groups
 
 CHECKSUM_EVERY = 100  # Steps, starting with the first.

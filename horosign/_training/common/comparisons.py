@@ -9,9 +9,9 @@ import torch
 from horosign._errors import MismatchError
 from horosign._job.reports import Description, Report, first_difference
 from horosign._job.session import Pending
-from horosign._training.replica import checks
-from horosign._training.replica.replica import Replica
-from horosign._training.replica.same_data import describe_gradients
+from horosign._training.common import checks
+from horosign._training.common.replica import Replica
+from horosign._training.common.same_data import describe_gradients
 from horosign.optim._parameters import Entry
 
 Weights = Sequence[tuple[Entry, torch.Tensor]]

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, Protocol
 from horosign._errors import MismatchError
 from horosign._job.process_sets import ProcessSet, resolve
 from horosign._job.reports import Report, share
-from horosign._training.replica.peers import ordinal
-from horosign._training.replica.report import ReductionReport, StepReport, pack, unpack
+from horosign._training.common.peers import ordinal
+from horosign._training.common.report import ReductionReport, StepReport, pack, unpack
 
 _barriers: weakref.WeakKeyDictionary[ProcessSet, Barrier] = weakref.WeakKeyDictionary()
 

@@ -6,7 +6,7 @@ import torch
 
 from horosign import _log
 from horosign._job.reports import digest
-from horosign._training.replica.voters import Voters
+from horosign._training.common.voters import Voters
 from horosign.optim._parameters import Entry, gradients_of
 
 _LOOKS_AT_STEPS = (3, 103, 1003)

@@ -16,7 +16,7 @@ from horosign._job.hosts import Hosts, Subset, subset
 from horosign._job.process_sets import ProcessSet, resolve
 from horosign._job.reports import post, share
 from horosign._job.session import Label, Members, Pending
-from horosign._training.replica.chain import Awaited, Chain, Operations
+from horosign._training.common.chain import Awaited, Chain, Operations
 from horosign.optim._parameters import Entry
 
 Who = Literal["ranks", "hosts"]

@@ -6,16 +6,16 @@ import torch
 
 from horosign._collectives.options import OP_NAMES, MajorityVote
 from horosign._job.reports import digest
-from horosign._training.replica import checks
-from horosign._training.replica.barrier import Barrier
-from horosign._training.replica.meter import Meter
-from horosign._training.replica.options import Options
-from horosign._training.replica.ownership import Ownership
-from horosign._training.replica.peers import Peers
-from horosign._training.replica.plan import Plan
-from horosign._training.replica.report import Digests
-from horosign._training.replica.same_data import SameData, describe_gradients
-from horosign._training.replica.voters import Voters
+from horosign._training.common import checks
+from horosign._training.common.barrier import Barrier
+from horosign._training.common.meter import Meter
+from horosign._training.common.options import Options
+from horosign._training.common.ownership import Ownership
+from horosign._training.common.peers import Peers
+from horosign._training.common.plan import Plan
+from horosign._training.common.report import Digests
+from horosign._training.common.same_data import SameData, describe_gradients
+from horosign._training.common.voters import Voters
 from horosign.optim._base import SignOptimizerBase
 from horosign.optim._nonfinite import Skips
 from horosign.optim._parameters import Entry, Groups, Parameters

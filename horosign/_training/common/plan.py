@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from horosign._training.replica.options import Grouping
+from horosign._training.common.options import Grouping
 from horosign.optim._parameters import Entry, select
 
 # Enough buckets that most of the exchange overlaps backward, none so small that latency rules it.

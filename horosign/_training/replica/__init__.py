@@ -1,1 +1,0 @@
-"""One wrapped optimizer on this rank, the ranks that hold the same, and how they compare."""
