@@ -181,7 +181,7 @@ def test_stepping_optimizers_in_another_order(device, mode):
     rigs = [Rig(weights(device), mode) for _ in range(2)]
     for rig in rigs:
         rig.step(push(0))
-    with pytest.raises(hs.MismatchError, match="rank 2 steps optimizer"):
+    with pytest.raises(hs.MismatchError, match=r"rank 2 steps the \d+\w\w optimizer that it has"):
         rigs[hs.rank() == 2].optimizer.step()
     for rig in rigs:
         rig.step(push(1))

@@ -32,14 +32,14 @@ class Replica:
     ) -> None:
         """Its `number` is its place in the order of wrapping, unless it serves another's."""
         self.optimizer, self.names, self.options, self.voters = optimizer, names, options, voters
-        if number is None:
-            number = next(Barrier.of(voters.given).numbers)
-        self.peers = Peers(voters.members, number)
         takes_signs = options.op == MajorityVote or isinstance(optimizer, SignOptimizerBase)
         self.skips = Skips(options.on_nonfinite)
         self.parameters = Parameters(names, takes_signs=takes_signs)
         self.parameters.refresh(self.groups)
         voters.check(self.entries)
+        if number is None:  # After the checks, since a wrapping that is refused must use none up.
+            number = next(Barrier.of(voters.given).numbers)
+        self.peers = Peers(voters.members, number)
         self.checks = checks.Checks(is_lenient=options.op != MajorityVote)
         self.ownership = Ownership(voters.members)
         self.same_data, self.meter = SameData(), Meter()

@@ -59,7 +59,9 @@ def test_a_late_rank_is_reported_and_one_that_has_left_is_an_error(tmp_path):
     text = log.read_text()
     assert job.returncode == 0, job.stderr + text
     for name in ("delayed step", "asynchronous vote"):
-        assert re.search(rf"the {name} of optimizer \d on rank 0 has waited \d+ s for rank 1", text)
+        assert re.search(
+            rf"the {name} of the \d\w\w optimizer on rank 0 has waited \d+ s for rank 1", text
+        )
     assert len(re.findall(r"rank 1 on \S+ has shut down", job.stdout)) == 2
     assert re.search(r"discarded +1 ballots of rank 1\n", text)
 
