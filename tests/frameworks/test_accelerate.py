@@ -35,7 +35,7 @@ def test_a_state_that_has_missed_the_job_is_refused(run):
 
 
 START = """
-        import pickle, stock_scripts as common
+        import pickle, frameworks.stock_scripts as common
         from torch.utils.data import DataLoader
         accelerator = hs.accelerate.Accelerator(schedule=hs.Local(2))
         model = accelerator.prepare(common.network())
