@@ -1,7 +1,7 @@
 """A call before and after each outermost `backward()`, for which torch has no hook.
 
 A parameter's own hooks cannot stand in: a swap of tensors takes them away, and a backward that
-reaches no parameter runs none.
+reaches no parameter runs none. So `torch.autograd.backward` is wrapped, as the only way.
 """
 
 import functools

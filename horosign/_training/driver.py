@@ -54,8 +54,9 @@ class Driver:
 
     def synchronize(self) -> None:
         try:
-            for schedule in self._schedules if self.replica.is_member else ():
-                schedule.synchronize()
+            if self.replica.is_member:
+                for schedule in self._schedules:
+                    schedule.synchronize()
         finally:
             self.hooks.reset_passes()
 

@@ -99,9 +99,8 @@ class DelayedSchedule(Late[Reducer[Any]]):
             replica.steps, self.is_flushed = replica.steps + 1, False
             local = self.reducer.send_all(groups, used)
             self._sent = _Sent(reports, local._replace(values=()), self.position())
-            self.positions = self.positions or {
-                0: self._sent.position
-            }  # One stands for all, in step.
+            # The ranks keep step, so one position stands for all.
+            self.positions = self.positions or {0: self._sent.position}
             self._advance(local if self._choice.local_update else STILL)
         finally:
             self.reducer.release()

@@ -53,7 +53,7 @@ class HostMean(InBackward):
         self._sampled = -1
 
     def mode(self) -> str:
-        """The outer schedule speaks for both."""
+        """The line of the outer schedule covers this one too."""
         return ""
 
     def _mend(self) -> None:

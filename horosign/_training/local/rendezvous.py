@@ -11,6 +11,7 @@ import contextlib
 import enum
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from horosign._collectives import handles
 from horosign._errors import HorosignError
@@ -52,6 +53,14 @@ class Intent(enum.IntEnum):
     JOIN = 2
 
 
+class _Arrival(NamedTuple):
+    """What a rank says at a rendezvous. Optimizers go by their number."""
+
+    intent: int
+    warm_up_steps: Sequence[tuple[int, int]]  # Taken, by each optimizer that it can serve.
+    flushed: Sequence[tuple[int, bool]]  # With whether to compare the replicas.
+
+
 class _Serving:
     """Waits for `awaited`, or for the first failure, and keeps the `chains` moving."""
 
@@ -82,24 +91,23 @@ def _meet(
 ) -> Operations:
     """`flushed` says, of each optimizer that this rank flushes, whether to compare its replicas."""
     while True:
-        name = Label("the flush of local steps", counted=True)
-        present = [[number, schedule.warm_up.taken] for number, schedule in schedules.items()]
-        said = [intent, present, list(flushed.items())]
+        label = Label("the flush of local steps", counted=True)
+        taken = [(number, own.warm_up.taken) for number, own in schedules.items()]
+        said = _Arrival(intent, taken, list(flushed.items()))
         # A turn that it offers, or the join, says for whom this rank waits.
         quiet = bool(flushed) or intent is Intent.JOIN
-        arrival = post(*resolve(process_set), name, said, quiet=quiet, awaits_joined=True)
+        arrival = post(*resolve(process_set), label, said, quiet=quiet, awaits_joined=True)
         # Another rank may have dropped an optimizer that this one does not flush.
-        servers = {
-            n: Chain(schedule.serve(quiet=n not in flushed)) for n, schedule in schedules.items()
-        }
+        servers = {n: Chain(own.serve(quiet=n not in flushed)) for n, own in schedules.items()}
         if list(servers) == list(flushed) and len(servers) == 1:
             yield next(iter(servers.values()))
         else:
             with arrival.polled():
                 yield _Serving(list(servers.values()), [arrival])
         reports = yield arrival
-        intents, listed, wishes = zip(*(report.content for report in reports), strict=True)
-        warm_ups = list(map(dict, listed))
+        arrivals = [_Arrival(*report.content) for report in reports]
+        lowest = min(own.intent for own in arrivals)
+        warm_ups = [dict(own.warm_up_steps) for own in arrivals]
         common = sorted(set(schedules).intersection(*warm_ups))
         for number in schedules.keys() - common:  # Its offer stays unanswered.
             schedules[number].is_garbage = True
@@ -108,8 +116,8 @@ def _meet(
             yield servers[number]
             # A rank that has joined early has missed some synchronous steps.
             schedules[number].warm_up.taken = max(own[number] for own in warm_ups)
-        wanted = [pair for own in wishes for pair in own]
-        if min(intents) == Intent.JOIN:
+        wanted = [pair for own in arrivals for pair in own.flushed]
+        if lowest == Intent.JOIN:
             wanted = [(number, True) for number in common if schedules[number].is_outstanding]
         for number in sorted({number for number, _ in wanted}):
             if number not in common:
@@ -118,7 +126,7 @@ def _meet(
                     "another does not have; wrap the same optimizers on every rank, and keep them"
                 )
             yield from schedules[number].finish_flush(all(own for n, own in wanted if n == number))
-        if min(intents) >= intent:
+        if lowest >= intent:
             return
 
 
@@ -136,16 +144,14 @@ def flush_local_steps() -> None:
 
 @contextlib.contextmanager
 def _serve_in_join() -> Iterator[None]:
-    sets = [
-        own for own in Participant.registered() if own.process_set_id is not None and own.included()
-    ]
-    present = list(map(_present, sets))
-    for schedule in (
-        own for schedules in present for own in schedules.values() if own.is_outstanding
-    ):
-        schedule.replica.voters.before_flush()
+    sets = (own for own in Participant.registered() if own.process_set_id is not None)
+    present = {own: _present(own) for own in sets if own.included()}
+    for schedules in present.values():
+        for schedule in schedules.values():
+            if schedule.is_outstanding:
+                schedule.replica.voters.before_flush()
     yield
-    chains = [Chain(_meet(*pair, Intent.JOIN, {})) for pair in zip(sets, present, strict=True)]
+    chains = [Chain(_meet(own, schedules, Intent.JOIN, {})) for own, schedules in present.items()]
     _Serving(chains, chains).wait()
 
 

@@ -33,7 +33,8 @@ class LocalSchedule(Participant):
 
     def __init__(self, warm_up: Schedule, choice: Local) -> None:
         """`warm_up` takes the synchronous steps, if there are any."""
-        self._choice, self._round, self.delay = choice, int(choice.steps), int(choice.delay)
+        self._choice, self.delay = choice, int(choice.delay)
+        self._round_steps = int(choice.steps)
         super().__init__(warm_up.replica, choice)
         self.moves_weights = warm_up.moves_weights
         self.replica.description["exchange"] = self.replica.options.exchange
@@ -49,7 +50,7 @@ class LocalSchedule(Participant):
         self._turns: Turns | None = None
         self._mask = 0  # The parameters that travel in them.
         # After each of the last turns. All that came before the first is in the shared weights.
-        self._recent: deque[Position] = deque(maxlen=self._round + self.delay)
+        self._recent: deque[Position] = deque(maxlen=self._round_steps + self.delay)
 
     def _show_shared(self) -> Callable[[], None] | None:
         turns = self._turns
@@ -59,7 +60,7 @@ class LocalSchedule(Participant):
         size = "32 bits" if self._choice.bits == 32 else "1.25 bits"
         return (
             f"steps alone, and exchanges each weight over {self.replica.voters} "
-            f"once in {self._round} step(s), at {size}"
+            f"once in {self._round_steps} step(s), at {size}"
         )
 
     def reset(self) -> None:
@@ -144,10 +145,10 @@ class LocalSchedule(Participant):
     def _count(self, turns: Turns, turn: Turn) -> None:
         """A turn that takes place."""
         turns.sent.append(turn)
-        turns.count, self._turn = turns.count + 1, (self._turn + 1) % self._round
+        turns.count, self._turn = turns.count + 1, (self._turn + 1) % self._round_steps
         self._recent.append(self.position())
         if len(self._recent) == self._recent.maxlen:
-            self.positions = {0: self._recent[0]}  # One stands for all, in step.
+            self.positions = {0: self._recent[0]}  # The ranks keep step, so one stands for all.
         self.peers.session.count_fp32_allreduce(self.peers.members, turns.parts.numel)
 
     def _apply_due(self, turns: Turns, leave: int, reviews: bool = True) -> None:
@@ -166,9 +167,8 @@ class LocalSchedule(Participant):
     def _rule_on(self, nonfinite: str) -> None:
         roll_backs, voters = self._roll_backs, self.replica.voters
         self.replica.skips.has_skipped |= bool(nonfinite)
-        ruling = rule_on_distance(
-            roll_backs.policy, roll_backs.in_a_row, nonfinite, voters.who[:-1]
-        )
+        voter = voters.who.removesuffix("s")
+        ruling = rule_on_distance(roll_backs.policy, roll_backs.in_a_row, nonfinite, voter)
         roll_backs.enact(ruling, voters.own_audience)
 
     def flush(self, *, compares: bool = True) -> None:
@@ -217,7 +217,7 @@ class LocalSchedule(Participant):
                 self._apply_due(turns, self.delay, reviews=False)
         turn = turns.blank(self._turn)
         # While its last ballot for the part awaits the outer step, a new one would say it again.
-        is_repeat = len(turns.sent) >= self._round
+        is_repeat = len(turns.sent) >= self._round_steps
         if not is_repeat and (turns.measure([turn]) or is_swapped):
             turn.abstain()  # The flush itself will deal with a NaN.
         turns.send(turn, is_optional=True, quiet=quiet)
@@ -262,5 +262,5 @@ class LocalSchedule(Participant):
         entries, saved = self.replica.entries, shared.get("outer_momenta", {})
         pairs = ((entries[index].parameter, momentum) for index, momentum in saved.items())
         self._momenta = {parameter: own_shard(parameter, momentum) for parameter, momentum in pairs}
-        self._turn = shared.get("turn", 0) % self._round
+        self._turn = shared.get("turn", 0) % self._round_steps
         self.warm_up.taken = shared.get("warmup_steps_taken", self.warm_up.taken)
