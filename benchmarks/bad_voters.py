@@ -1,20 +1,28 @@
-"""Train on Fashion-MNIST with ranks that corrupt their gradients: `make bad-voters`."""
+"""Accuracy on Fashion-MNIST with ranks that corrupt their gradients, for docs/optimizers.md."""
 
-import json
 import warnings
-from argparse import Namespace
+from dataclasses import replace
 from typing import Any
 
-import torch
-
 import byzantine
-import common
 import fashion_mnist
 import horosign as hs
-from quality_runs import BAD_VOTERS
+from benchmarks import RESULTS, sized, training
+from benchmarks.harness import Hosts, run
+from benchmarks.quality import draw, label
+from benchmarks.recipes import VOTE, Recipe, synchronous
+from benchmarks.report import IMAGES, picture, put_table
+from benchmarks.store import Store
+from benchmarks.tasks import FASHION_MNIST
 
-SETTINGS = Namespace(steps=600, batch_size=64, seed=0)
-RATES = {"signum": 2e-3, "signadamw": 4e-3, "sgd": 0.1, "lion": 1e-3, "signsgd": 2e-3}
+RANKS, STEPS, STEPS_A_POINT = sized((7, 600, 50), quick=(3, 4, 2))
+TASK = replace(FASHION_MNIST, batch_size=64 * RANKS)
+IN_EVERY_CASE = [
+    synchronous("signum", 2e-3),
+    synchronous("signadamw", 4e-3),
+    synchronous("sgd", 0.1),
+]
+OTHERS = [synchronous("lion", 1e-3), synchronous("signsgd", 2e-3)]
 CASES = {
     "none": [],
     "3 invert": ["invert"] * 3,
@@ -24,43 +32,51 @@ CASES = {
 }
 
 
-def measure(name: str, case: str, train: torch.Tensor, test: torch.Tensor) -> dict[str, Any]:
-    torch.manual_seed(SETTINGS.seed)
-    model = fashion_mnist.Classifier()
-    byzantine.corrupt(model, CASES[case])
-    optimizer = common.distribute(model, name, RATES[name])
-    steps, accuracies, agreement = [0], [fashion_mnist.accuracy(model, test)], []
+def _train(recipe: Recipe, case: str) -> dict[str, Any]:
+    own, test = training.start(TASK, recipe, STEPS), TASK.load()[1]
+    byzantine.corrupt(own.model, CASES[case])
+    steps, accuracies, agreement = [0], [fashion_mnist.accuracy(own.model, test)], []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            for step in common.train(model, optimizer, fashion_mnist.loss_of, train, SETTINGS):
-                if step % 50 == 0:
-                    steps.append(step)
-                    accuracies.append(fashion_mnist.accuracy(model, test))
-                    if optimizer.op == hs.MajorityVote:
-                        agreement.append(optimizer.agreement())
+            while own.done < STEPS:
+                own.step()
+                if own.done % STEPS_A_POINT == 0:
+                    steps.append(own.done)
+                    accuracies.append(fashion_mnist.accuracy(own.model, test))
+                    if recipe.way == VOTE:
+                        agreement.append(own.optimizer.agreement())
         except hs.NonFiniteError:
-            steps.append(SETTINGS.steps)
-            accuracies.append(fashion_mnist.accuracy(model, test))
+            steps.append(STEPS)
+            accuracies.append(fashion_mnist.accuracy(own.model, test))
     said = "".join(str(warning.message) for warning in caught)
     named = [rank for rank in range(hs.size()) if f"rank {rank} agreed" in said]
-    common.say(f"{name}, {case}: {accuracies[-1]:.1%}; warnings name the ranks {named}")
-    curves = {"steps": steps, "accuracies": accuracies, "agreement": agreement}
-    return {"optimizer": name, "case": case, "named": named, **curves}
+    return {"steps": steps, "accuracies": accuracies, "agreement": agreement, "named": named}
 
 
-def main() -> None:
-    hs.init()
-    train, test = fashion_mnist.load()
-    runs = [
-        measure(name, case, train, test)
-        for name in ("signum", "signadamw", "sgd")
-        for case in CASES
-    ]
-    runs += [measure(name, "3 invert", train, test) for name in ("lion", "signsgd")]
-    if hs.rank() == 0:
-        BAD_VOTERS.write_text(json.dumps(runs))
+def _train_each(recipe: Recipe) -> dict[str, Any]:
+    cases = CASES if recipe in IN_EVERY_CASE else ["3 invert"]
+    return {case: _train(recipe, case) for case in cases}
 
 
-if __name__ == "__main__":
-    main()
+def accuracy(resume: bool = False) -> None:
+    store, rows = Store[str, Any](RESULTS / "bad_voters.jsonl", resume=resume), []
+    for recipe in IN_EVERY_CASE + OTHERS:
+        found = store.ensure(recipe.optimizer, run, Hosts(slots=RANKS), _train_each, recipe)
+        cells = dict.fromkeys(CASES, "")
+        for case, own in found.items():
+            print(f"{label(recipe)}, {case}: warnings name the ranks {own['named']}")
+            cells[case] = f"{own['accuracies'][-1]:.1%}"
+        rows.append([label(recipe), *cells.values()])
+    put_table("optimizers.md", "Bad voters", [f"Bad ranks of {RANKS}", *CASES], rows)
+
+    with picture(IMAGES / "bad_voters.png", (13, 3.4), 1, len(CASES), sharey=True) as grid:
+        for case, axes in zip(CASES, grid, strict=True):
+            for recipe in reversed(IN_EVERY_CASE):
+                own = store.results[recipe.optimizer][case]
+                draw(axes, recipe, own["steps"], [100 * share for share in own["accuracies"]])
+            axes.set(title="no bad rank" if case == "none" else case, xlabel="steps", ylim=(0, 100))
+        grid[0].set_ylabel("test accuracy (%)")
+
+
+PARTS = [accuracy]

@@ -1,20 +1,20 @@
 """A training step in each of the ways that `step.py` compares."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 
 import horosign as hs
-from workloads import Replay, Shapes, random_tensors, train_step
+from benchmarks.recipes import ALONE, FP16, FP32, POWER_SGD
+from benchmarks.workloads import LR, MOMENTUM, Replay, ddp, random_tensors, shapes_of, stepper
 
-LR = 1e-4
-MOMENTUM = 0.9
+AVERAGING, SIGNUM, SIGN_ADAMW = "horosign averaging", "horosign Signum", "horosign SignAdamW"
+Step = Callable[[], None]
+State = dict[str, list[torch.Tensor]]  # By name, a tensor for each weight.
 
 
 class TorchVote:
@@ -48,89 +48,55 @@ class TorchVote:
             weight.sub_(part.view_as(weight), alpha=LR)
 
 
+def _with_state(optimizer: torch.optim.Optimizer, state: State) -> torch.optim.Optimizer:
+    for place, weight in enumerate(optimizer.param_groups[0]["params"]):
+        optimizer.state[weight] = {name: tensors[place] for name, tensors in state.items()}
+    return optimizer
+
+
+def _sgd(model: torch.nn.Module, momentum: list[torch.Tensor]) -> torch.optim.Optimizer:
+    sgd = torch.optim.SGD(model.parameters(), LR, MOMENTUM, fused=True)
+    return _with_state(sgd, {"momentum_buffer": momentum})
+
+
 class Contenders:
     """They share weights and state wherever that keeps the replicas equal, to fit in memory."""
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, name: str) -> None:
+        shapes = shapes_of(name)
         self.weights = random_tensors(shapes, seed=0)
-        self._gradients = random_tensors(shapes, seed=1 + hs.rank())
+        gradients = random_tensors(shapes, seed=1 + hs.rank())
+
+        def zeros() -> list[torch.Tensor]:
+            return [torch.zeros_like(weight) for weight in self.weights]
+
         sizes = [weight.numel() for weight in self.weights]
-        self._own_flat = torch.zeros(sum(sizes))
-        parts = zip(self._own_flat.split(sizes), shapes, strict=True)
-        own = [part.view(shape) for part, shape in parts]  # Momentum that differs by rank.
-        self._common = self._zeros()
-        adam = {"exp_avg": own, "exp_avg_sq": self._zeros(), "carry": self._zeros()}
+        own_flat = torch.zeros(sum(sizes))  # Momentum that differs by rank.
+        own = [part.view(shape) for part, shape in zip(own_flat.split(sizes), shapes, strict=True)]
+        common, carry, adam = zeros(), zeros(), {"exp_avg": own, "exp_avg_sq": zeros()}
 
-        alone = Replay(self._zeros(), self._gradients)
-        voter = self._model()
-        self.steps: dict[str, Callable[[], None]] = {
-            "no communication": self._step(alone, self._sgd(alone, own)),
-            "no communication, AdamW": self._step(alone, self._adamw(alone, adam)),
-            "DDP fp32": self._ddp(),
-            "DDP fp16": self._ddp(default_hooks.fp16_compress_hook),
-            "DDP PowerSGD": self._power_sgd(),
-            "vote in torch ops": self._step(voter, TorchVote(list(voter.weights), self._own_flat)),
-            "horosign averaging": self._averaging(),
-            "horosign Signum": self._voting(hs.optim.Signum, {"momentum_buffer": own}),
-            "horosign SignAdamW": self._voting(hs.optim.SignAdamW, adam),
-            "horosign SignAdamW, clipped": self._voting(hs.optim.SignAdamW, adam, clip=True),
+        def under_ddp(**options: Any) -> Step:
+            model = ddp(Replay(self.weights, gradients), **options)
+            return stepper(model, _sgd(model, common))
+
+        def voting(rule: Any, state: State, clip: bool = False) -> Step:
+            model = Replay(self.weights, gradients)
+            optimizer = _with_state(rule(model.parameters(), LR), state)
+            return stepper(model, hs.DistributedOptimizer(optimizer), clip)
+
+        alone = Replay(zeros(), gradients)
+        adamw = torch.optim.AdamW(alone.parameters(), LR, fused=True)
+        _with_state(adamw, adam | {"step": [torch.zeros(()) for _ in shapes]})
+        voter, averager = Replay(self.weights, gradients), Replay(self.weights, gradients)
+        self.steps = {
+            ALONE: stepper(alone, _sgd(alone, own)),
+            f"{ALONE}, AdamW": stepper(alone, adamw),
+            FP32: under_ddp(),
+            FP16: under_ddp(fp16=True),
+            POWER_SGD: under_ddp(power_sgd=PowerSGDState(None, 4, start_powerSGD_iter=2)),
+            "vote in torch ops": stepper(voter, TorchVote(list(voter.weights), own_flat)),
+            AVERAGING: stepper(averager, hs.DistributedOptimizer(_sgd(averager, common))),
+            SIGNUM: voting(hs.optim.Signum, {"momentum_buffer": own}),
+            SIGN_ADAMW: voting(hs.optim.SignAdamW, adam | {"carry": carry}),
+            f"{SIGN_ADAMW}, clipped": voting(hs.optim.SignAdamW, adam | {"carry": carry}, True),
         }
-
-    def _zeros(self) -> list[torch.Tensor]:
-        return [torch.zeros_like(weight) for weight in self.weights]
-
-    def _model(self) -> Replay:
-        return Replay(self.weights, self._gradients)
-
-    @staticmethod
-    def _step(model: torch.nn.Module, optimizer: Any, clip: bool = False) -> Callable[[], None]:
-        def step() -> None:
-            train_step(model, optimizer, clip)
-            optimizer.zero_grad()  # Or every contender would hold a set of gradients.
-
-        return step
-
-    @staticmethod
-    def _with_state(
-        optimizer: torch.optim.Optimizer, state: dict[str, list[torch.Tensor]]
-    ) -> torch.optim.Optimizer:
-        for place, weight in enumerate(optimizer.param_groups[0]["params"]):
-            optimizer.state[weight] = {name: tensors[place] for name, tensors in state.items()}
-        return optimizer
-
-    def _sgd(self, model: torch.nn.Module, momentum: list[torch.Tensor]) -> torch.optim.Optimizer:
-        sgd = torch.optim.SGD(model.parameters(), LR, MOMENTUM, fused=True)
-        return self._with_state(sgd, {"momentum_buffer": momentum})
-
-    def _adamw(
-        self, model: torch.nn.Module, adam: dict[str, list[torch.Tensor]]
-    ) -> torch.optim.Optimizer:
-        state = {name: adam[name] for name in ("exp_avg", "exp_avg_sq")}
-        state["step"] = [torch.zeros(()) for _ in self.weights]
-        return self._with_state(torch.optim.AdamW(model.parameters(), LR, fused=True), state)
-
-    def _ddp(self, hook: Any = None, state: object = None, **options: Any) -> Callable[[], None]:
-        model = torch.nn.parallel.DistributedDataParallel(
-            self._model(), gradient_as_bucket_view=True, init_sync=False, **options
-        )
-        if hook is not None:
-            model.register_comm_hook(state, hook)
-        return self._step(model, self._sgd(model, self._common))
-
-    def _power_sgd(self) -> Callable[[], None]:
-        state = powerSGD_hook.PowerSGDState(
-            None, matrix_approximation_rank=4, start_powerSGD_iter=2
-        )
-        # On gloo the hook needs the whole model in one bucket.
-        return self._ddp(powerSGD_hook.powerSGD_hook, state, bucket_cap_mb=4096)
-
-    def _averaging(self) -> Callable[[], None]:
-        model = self._model()
-        return self._step(model, hs.DistributedOptimizer(self._sgd(model, self._common)))
-
-    def _voting(
-        self, rule: Any, state: dict[str, list[torch.Tensor]], clip: bool = False
-    ) -> Callable[[], None]:
-        model = self._model()
-        optimizer = self._with_state(rule(model.parameters(), LR), state)
-        return self._step(model, hs.DistributedOptimizer(optimizer), clip)

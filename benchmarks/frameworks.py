@@ -3,17 +3,13 @@
 overhead: a step on one rank. race: seconds to DDP's loss on a slow link. sft: the example there.
 """
 
-from __future__ import annotations
-
-import argparse
 import functools
 import itertools
 import os
 import statistics
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +24,15 @@ import horosign.accelerate
 import horosign.lightning
 import horosign.transformers
 import language_model
-from harness import emit, print_table, run_ranks
+from benchmarks import sized
+from benchmarks.harness import Hosts, run
+from benchmarks.report import Row, print_table
 from support import namespaces, torchruns
 
-MODEL, LINK = "distilbert/distilgpt2", "100mbit"
-DDP_STEPS, RATES = 12, (1e-4, 2e-4, 4e-4)
-TURNS, STEPS_A_TURN = 12, 12
+MODEL, HOSTS = "distilbert/distilgpt2", Hosts(2, mbit=sized(100, quick=0))
+DDP_STEPS, RATES = sized(12, quick=2), sized([1e-4, 2e-4, 4e-4], quick=[2e-4])
+LENGTHS = sized(range(DDP_STEPS, 5 * DDP_STEPS, DDP_STEPS // 2), quick=range(2, 3))  # Of our runs.
+TURNS, STEPS_A_TURN = sized((12, 12), quick=(1, 4))
 Samples = list[dict[str, torch.Tensor]]
 
 
@@ -123,44 +122,35 @@ def tune(Trainer: Any, steps: int, rate: float, batch: int = 2, **options: Any) 
     return [trainer.evaluate(as_samples(held_out[::apart][:32]))["eval_loss"], seconds]
 
 
-def race_on_ranks(rate: float) -> Iterator[list[object]]:
+def _race(rate: float) -> list[Row]:
     target, ddp = tune(transformers.Trainer, DDP_STEPS, rate)
-    yield ["Stock, DDP", DDP_STEPS, f"{target:.3f}", f"{ddp:.0f}", "1"]
+    rows: list[Row] = [["Stock, DDP", DDP_STEPS, f"{target:.3f}", f"{ddp:.0f}", "1"]]
     for name, schedule in (("SignAdamW", None), ("AdamW, Local(4)", hs.Local(4))):
-        for steps in range(DDP_STEPS, 5 * DDP_STEPS, DDP_STEPS // 2):
+        for steps in LENGTHS:
             loss, seconds = tune(horosign.transformers.Trainer, steps, rate, schedule=schedule)
             if loss <= target:
                 break
-        yield [name, steps, f"{loss:.3f}", f"{seconds:.0f}", f"{seconds / ddp:.3f}"]
+        rows.append([name, steps, f"{loss:.3f}", f"{seconds:.0f}", f"{seconds / ddp:.3f}"])
+    return rows
 
 
 def race() -> None:
     # One process with both ranks' batches computes what DDP does, and needs no link.
     losses = {rate: tune(transformers.Trainer, DDP_STEPS, rate, batch=4)[0] for rate in RATES}
     print_table(["DDP's rate", "Held-out loss"], [(r, f"{n:.3f}") for r, n in losses.items()])
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    with namespaces.cluster(2, rate=LINK) as hosts:
-        rows = run_ranks(__file__, hosts, str(min(losses, key=losses.__getitem__)))
-    print_table([f"2 hosts, {LINK}/s", "Steps", "Held-out loss", "Seconds", "Over DDP's"], rows)
+    os.environ["HF_HUB_OFFLINE"] = "1"  # The hosts reach nothing.
+    header = [f"2 hosts, {HOSTS.mbit} Mbit/s", "Steps", "Held-out loss", "Seconds", "Over DDP's"]
+    print_table(header, run(HOSTS, _race, min(losses, key=losses.__getitem__)))
 
 
 def sft() -> None:
     finetune.download(MODEL)  # The hosts reach nothing.
     script = Path(finetune.__file__).resolve().with_name("sft_lora.py")
     variables = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": namespaces.INTERFACE}
-    with namespaces.cluster(2, rate=LINK) as hosts, tempfile.TemporaryDirectory() as folder:
-        output = torchruns.on_all(hosts, folder, script, **variables)
+    with HOSTS.cluster() as hosts, tempfile.TemporaryDirectory() as folder:
+        output = torchruns.on_all(hosts, folder, script, "--steps", sized(32, quick=2), **variables)
         print(*(line for line in output.splitlines() if "loss" in line), sep="\n")
         print(f"the kernel counted {hosts[0].tx_bytes() / 1e6:.2f} MB from the first host")
 
 
-if __name__ == "__main__":
-    if sys.argv[1:2] == ["--rank"]:
-        hs.init()
-        for row in race_on_ranks(float(sys.argv[2])):
-            emit(row)
-    else:
-        parts = {"overhead": overhead, "race": race, "sft": sft}
-        parser = argparse.ArgumentParser(description=__doc__)
-        parser.add_argument("part", choices=parts)
-        parts[parser.parse_args().part]()
+PARTS = [overhead, sft, race]

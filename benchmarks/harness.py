@@ -1,68 +1,95 @@
-"""Starting a benchmark's ranks, timing contenders in turn, and printing tables."""
+"""Calling a function on every rank of a new job, and what the ranks there measure with."""
 
-from __future__ import annotations
-
-import functools
-import json
+import contextlib
+import ctypes
 import os
+import pickle
 import secrets
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import ParamSpec, TypeVar, cast
 
 import torch
 
 import horosign as hs
-from support.namespaces import Cluster, unused_port
+from benchmarks import QUICK, ROOT, LeftOut, sized
+from support import namespaces
 
-RESULTS = Path(__file__).parent.parent / "build" / "bench"
+P = ParamSpec("P")
+T = TypeVar("T")
+Steps = Mapping[str, Callable[[], object]]  # By contender.
+Seconds = dict[str, list[float]]  # By contender, one for each turn.
 
-_MARK = "RESULT "
+TRANSPORTS = MPI, ZEROMQ, WITH_SECRET = "MPI", "ZeroMQ", "ZeroMQ with a secret"
 _LIMIT_SECONDS = 1800
 
 
-def run_ranks(script: str, where: int | Cluster, *arguments: str, slots: int = 1) -> list[Any]:
-    """Run `script` on that many ranks here, or on `slots` a host. Returns what it emits."""
-    program = [sys.executable, script, "--rank", *arguments]
-    if isinstance(where, int):
-        command = [sys.executable, "-m", "horosignrun", "-np", str(where), *program]
-    else:
-        command = where.horosignrun(program, slots=slots)
-    return _results(command, {})
+@dataclass(frozen=True)
+class Hosts:
+    """Where a job runs. One host is this machine, and several are network namespaces."""
+
+    count: int = 1
+    slots: int = 1  # Ranks a host, each of one thread.
+    mbit: float = 0  # The rate of every link, unless it is 0.
+    burst: str = "128kb"  # What may pass a link at once, without delay.
+    round_trip: float = 0
+    transport: str = MPI
+    flags: tuple[str, ...] = ()  # For horosignrun.
+
+    @contextlib.contextmanager
+    def cluster(self) -> Iterator[namespaces.Cluster]:
+        if why_not := namespaces.unavailable():
+            raise LeftOut(why_not)
+        with namespaces.cluster(self.count, round_trip=self.round_trip) as cluster:
+            if self.mbit:
+                _shape(cluster.shaping("RATE", self.burst), self.mbit)
+            yield cluster
 
 
-def run_without_mpi(
-    script: str, where: int | Cluster, *arguments: str, has_secret: bool = False
-) -> list[Any]:
-    """As `run_ranks`, over ZeroMQ."""
-    program = [sys.executable, script, "--rank", *arguments]
-    if isinstance(where, int):
-        commands, variables = [program] * where, {"MASTER_ADDR": "127.0.0.1"}
-    else:
-        commands, variables = [host.command(program) for host in where], where.environment()
-    variables |= {"WORLD_SIZE": str(len(commands)), "MASTER_PORT": str(unused_port())}
-    if has_secret:
+def run(hosts: Hosts, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call `work` on every rank of a new job, and return rank 0's result. All must pickle."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        (folder / "call").write_bytes(pickle.dumps((work, args, kwargs)))
+        program = [sys.executable, "-c", "from benchmarks.harness import serve; serve()"]
+        program += [str(folder), "--quick"] if QUICK else [str(folder)]
+        cluster = stack.enter_context(hosts.cluster()) if hosts.count > 1 else None
+        if cluster:
+            (folder / "shaping").write_text(cluster.shaping("RATE", hosts.burst))
+        if hosts.transport != MPI:
+            _start_by_hand(hosts, cluster, program)
+        elif cluster:
+            _execute(cluster.horosignrun(program, slots=hosts.slots, flags=hosts.flags), {})
+        else:
+            launcher = [sys.executable, "-m", "horosignrun", "-np", str(hosts.slots), *hosts.flags]
+            _execute([*launcher, *program], {})
+        return cast(T, pickle.loads((folder / "result").read_bytes()))
+
+
+def _start_by_hand(hosts: Hosts, cluster: namespaces.Cluster | None, program: list[str]) -> None:
+    """With torchrun's variables, under which the ranks talk over ZeroMQ."""
+    commands, variables = [program] * hosts.slots, {"MASTER_ADDR": "127.0.0.1"}
+    if cluster:
+        commands = [host.command(command) for host in cluster for command in commands]
+        variables = cluster.environment()
+    variables |= {"WORLD_SIZE": str(len(commands)), "MASTER_PORT": str(namespaces.unused_port())}
+    if hosts.transport == WITH_SECRET:
         variables["HOROSIGN_SECRET"] = secrets.token_hex()
     each = [variables | {"RANK": str(rank)} for rank in range(len(commands))]
     with ThreadPoolExecutor(len(commands)) as pool:
-        first, *_ = pool.map(_results, commands, each)
-    return first
+        list(pool.map(_execute, commands, each))
 
 
-TRANSPORTS: dict[str, Callable[..., list[Any]]] = {
-    "MPI": run_ranks,
-    "ZeroMQ": run_without_mpi,
-    "ZeroMQ with a secret": functools.partial(run_without_mpi, has_secret=True),
-}
-
-
-def _results(command: list[str], variables: dict[str, str]) -> list[Any]:
+def _execute(command: list[str], variables: dict[str, str]) -> None:
     job = subprocess.run(
         ["timeout", str(_LIMIT_SECONDS), *command],
+        cwd=ROOT,
         env={**os.environ, "OMP_NUM_THREADS": "1", "HOROSIGN_LOG_LEVEL": "ERROR", **variables},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -70,19 +97,34 @@ def _results(command: list[str], variables: dict[str, str]) -> list[Any]:
         text=True,
     )
     if job.returncode:
-        print(job.stdout, file=sys.stderr)
-    job.check_returncode()
-    lines = (line.partition(_MARK)[2] for line in job.stdout.splitlines())
-    return [json.loads(line) for line in lines if line]
+        sys.exit(f"{job.stdout}\nthe job ended with status {job.returncode}")
 
 
-def emit(result: object) -> None:
+def _shape(script: str, mbit: float) -> None:
+    subprocess.run(["sh", "-ec", script.replace("RATE", f"{mbit * 1e6:.0f}bit")], check=True)
+
+
+def serve() -> None:
+    """A rank's side of `run`."""
+    folder = Path(sys.argv[1])
+    work, args, kwargs = pickle.loads((folder / "call").read_bytes())
+    hs.init()
+    result = work(*args, **kwargs)
     if hs.rank() == 0:
-        print(_MARK + json.dumps(result), flush=True)
+        (folder / "result").write_bytes(pickle.dumps(result))
+
+
+def set_links(mbit: float) -> None:
+    """Change the rate of this job's links. Every rank calls it."""
+    if hs.rank() == 0:
+        _shape(Path(sys.argv[1], "shaping").read_text(), mbit)
+    hs.barrier()
 
 
 def start_gloo() -> None:
-    """Give torch.distributed the same ranks."""
+    """Give torch.distributed the same ranks, unless it has them."""
+    if torch.distributed.is_initialized():
+        return
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     address, size = os.environ.get("MASTER_ADDR", "127.0.0.1"), hs.size()
     tcp_store = torch.distributed.TCPStore  # type: ignore[attr-defined]
@@ -94,16 +136,26 @@ def start_gloo() -> None:
     torch.distributed.init_process_group("gloo", store=store, rank=hs.rank(), world_size=size)
 
 
-def in_turns(contenders: Mapping[str, Callable[[], object]], turns: int) -> dict[str, list[float]]:
-    """Each contender's seconds in each turn, on the slowest rank."""
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(turns):
-        for name, work in contenders.items():
+def largest(own: float) -> float:
+    """Among all ranks."""
+    return float(hs.allreduce(torch.tensor(own, dtype=torch.float64), op=hs.Max))
+
+
+def seconds_of(work: Callable[[], object], times: int = 1) -> float:
+    """The mean of that many calls in a row, on the slowest rank."""
+    began = time.perf_counter()
+    for _ in range(times):
+        work()
+    return largest((time.perf_counter() - began) / times)
+
+
+def in_turns(steps: Steps, turns: int) -> Seconds:
+    """The contenders alternate, so that other load on the machine falls on all alike."""
+    seconds: Seconds = {name: [] for name in steps}
+    for _ in range(sized(turns, quick=1)):
+        for name, step in steps.items():
             hs.barrier()
-            began = time.perf_counter()
-            work()
-            own = torch.tensor(time.perf_counter() - began, dtype=torch.float64)
-            seconds[name].append(float(hs.allreduce(own, op=hs.Max)))
+            seconds[name].append(seconds_of(step))
     return seconds
 
 
@@ -113,8 +165,17 @@ def require_equal_replicas(weights: Iterable[torch.Tensor]) -> None:
         raise RuntimeError("the replicas differ, so the steps that were timed are wrong")
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print()
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(map(str, row))} |")
-    sys.stdout.flush()
+def _megabytes(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().partition(field)[2].split()[0]) * 1024 / 1e6
+
+
+def resident_mb() -> float:
+    ctypes.CDLL(None).malloc_trim(0)
+    return _megabytes("VmRSS:")
+
+
+def peak_mb() -> float:
+    """The most that was resident since the last call."""
+    peak = _megabytes("VmHWM:")
+    Path("/proc/self/clear_refs").write_text("5")
+    return peak

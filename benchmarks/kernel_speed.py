@@ -1,11 +1,5 @@
-"""Times each kernel beside a plain copy in the same run, and checks the results that it times.
+"""Times each kernel beside a plain copy in the same run, and checks the results that it times."""
 
-python benchmarks/kernel_speed.py [--device cuda] [--numel N] [--dtype float32 ...]
-"""
-
-from __future__ import annotations
-
-import argparse
 import ctypes
 import functools
 import time
@@ -14,6 +8,8 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from benchmarks import sized
+from benchmarks.report import Row, print_table
 from horosign import _kernels
 from horosign._kernels import Rule
 
@@ -22,6 +18,8 @@ LR = 2.0**-10
 BETA = 0.75  # Few bits, so that torch's results below are the kernels' whichever way it rounds.
 CODES = {"compact": (0, 5), "fine": (2, 17)}  # Each code's number, and the int16s of its block.
 STATES = {Rule.SIGN: 0, Rule.MOMENTUM: 1, Rule.ADAMW: 3, Rule.CARRY: 1}
+DTYPES = tuple(str(dtype).removeprefix("torch.") for dtype in _kernels.VOTING_DTYPES)
+COLUMNS = ["ms", "time/copy", "GB/s", "rate/copy"]
 Work = Callable[[], object]
 
 
@@ -32,6 +30,7 @@ class Bench:
         self, device: torch.device, dtype: torch.dtype, numel: int, piece: int, repeats: int
     ) -> None:
         self.device, self.dtype, self.numel, self.repeats = device, dtype, numel, repeats
+        self.rows: list[Row] = []
         self.kernels, self.stream = _kernels.kernels(device), _kernels.stream(device)
         self.gradient = torch.randn(numel, device=device).to(dtype)
         self.gradient[self.gradient.abs() < 1e-3] = 1
@@ -81,10 +80,8 @@ class Bench:
             )
         taken, copying = self.seconds(work, copy)
         rate = moved_bytes / taken
-        print(
-            f"{name:<18}{taken * 1e3:9.3f}{taken / copying:12.2f}{rate / 1e9:9.1f}"
-            f"{rate / (2 * size / copying):12.0%}"
-        )
+        ratios = f"{taken / copying:.2f}", f"{rate / 1e9:.1f}", f"{rate / (2 * size / copying):.0%}"
+        self.rows.append([name, f"{taken * 1e3:.3f}", *ratios])
 
     def cast(self, rule: Rule) -> None:
         table, planes = _kernels.table(self.slots, self.dtype, rule), _kernels.planes(self.ballot)
@@ -123,8 +120,11 @@ class Bench:
         self.report(f"commit {name}", lambda: self.commit(rule), moved)
         check(not self.flags.any(), "the flags")
 
-    def run_vote(self) -> None:
-        """One rank's share of a vote among eight, whose other ballots have already arrived."""
+    def run_vote(self) -> float:
+        """One rank's share of a vote among eight, whose other ballots have already arrived.
+
+        Returns how many times as fast it is as torch operations.
+        """
         others = [random_ballot(self.ballot) for _ in range(VOTERS - 1)]
         ballots, verdict = [self.ballot, *others], self.ballot.new_zeros(2, self.numel // 64)
 
@@ -139,7 +139,7 @@ class Bench:
         self.report(f"tally of {VOTERS}", lambda: self.tally(ballots, verdict), moved)
         self.report("unpack", lambda: self.unpack(verdict), self.weight.nbytes + verdict.nbytes)
         ours, theirs = self.seconds(vote, lambda: vote_in_torch(self.gradient, others))
-        print(f"pack, tally and unpack: {theirs / ours:.1f} times as fast as torch operations")
+        return theirs / ours
 
     def run_code(self, name: str) -> None:
         """Measures a distance from weights of zero, and takes an outer step on that ballot."""
@@ -191,39 +191,35 @@ def check(right: bool, what: str) -> None:
         raise SystemExit(f"{what} came out wrong")
 
 
-def main() -> None:
-    names = [str(dtype).removeprefix("torch.") for dtype in _kernels.VOTING_DTYPES]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--numel", type=int, help="default: 25 million, or 256 million on a GPU")
-    parser.add_argument("--dtype", nargs="+", choices=names, default=names)
-    parser.add_argument("--repeats", type=int, default=5)
-    args = parser.parse_args()
-    on_gpu = args.device == "cuda"
+def kernels(
+    device: str = "cpu", numel: int = 0, dtype: tuple[str, ...] = DTYPES, repeats: int = 5
+) -> None:
+    on_gpu = device == "cuda"
     if on_gpu and not torch.cuda.is_available():
-        parser.error("torch sees no GPU")
-    numel = (args.numel or (256_000_000 if on_gpu else 25_000_000)) // 64 * 64
-    if numel <= 0 or args.repeats <= 0:
-        parser.error("give at least 64 elements and 1 repeat")
-    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+        raise SystemExit("torch sees no GPU")
+    numel = (numel or sized(256_000_000 if on_gpu else 25_000_000, quick=64_000)) // 64 * 64
+    if numel <= 0 or repeats <= 0:
+        raise SystemExit("give at least 64 elements and 1 repeat")
+    where = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     torch.set_num_threads(1)
     torch.manual_seed(0)
 
-    print(torch.cuda.get_device_name(device) if on_gpu else f"one core, {_kernels.cpu_path()}")
-    for name in args.dtype:
-        print(f"\n{name}, {numel:,} elements")
-        print(f"{'':<18}{'ms':>9}{'time/copy':>12}{'GB/s':>9}{'rate/copy':>12}")
-        bench = Bench(device, getattr(torch, name), numel, numel, args.repeats)
+    print(torch.cuda.get_device_name(where) if on_gpu else f"one core, {_kernels.cpu_path()}")
+    for name in dtype:
+        bench = Bench(where, getattr(torch, name), numel, numel, repeats)
         for rule in Rule:
             bench.run_rule(rule)
-        bench.run_vote()
+        gain = bench.run_vote()
         for code in CODES:
             bench.run_code(code)
+        print_table([f"{name}, {numel:,} elements", *COLUMNS], bench.rows)
+        print(f"\npack, tally and unpack: {gain:.1f} times as fast as torch operations")
         del bench
 
-    print("\nfloat32, 10,000 tensors of 64 elements")
-    Bench(device, torch.float32, 640_000, 64, args.repeats).run_rule(Rule.ADAMW)
+    bench = Bench(where, torch.float32, 640_000, 64, repeats)
+    bench.run_rule(Rule.ADAMW)
+    print_table(["float32, 10,000 tensors of 64 elements", *COLUMNS], bench.rows)
 
 
-if __name__ == "__main__":
-    main()
+PARTS = [kernels]
+CHOICES = {"device": ["cpu", "cuda"], "dtype": DTYPES}

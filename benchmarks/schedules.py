@@ -1,32 +1,33 @@
-"""What the schedules hide: Delayed a slow link, and Async a slow rank.
+"""What the schedules hide, which is a slow link or a slow rank, and what they cost in loss.
 
-Forward and backward are a sleep, so that a few cores can stand for many hosts. All that the
-optimizers do is real. Contenders take turns, and each figure is the median of the turns.
+In the timed steps, forward and backward are a sleep, so that a few cores can stand for many hosts.
+All that the optimizers do is real. The search repeats no run that build/schedules.jsonl holds.
 """
 
-from __future__ import annotations
-
 import statistics
-import subprocess
-import sys
 import time
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 import horosign as hs
-from harness import emit, print_table, require_equal_replicas, run_ranks
-from support import namespaces
+import language_model
+from benchmarks import ROOT, sized
+from benchmarks.harness import Hosts, require_equal_replicas, run
+from benchmarks.recipes import SCHEDULES, VOTE
+from benchmarks.report import IMAGES, Row, compare_runs, print_table
+from benchmarks.runs import Runs, Trial, on_the_clock, trial_of
+from benchmarks.tasks import UNFLUSHED
 
 Rule = Callable[..., torch.optim.Optimizer]
 
-TURNS = 1 if "--quick" in sys.argv else 5
+TURNS = sized(5, quick=1)
 TENSORS, UNTIMED_STEPS, TIMED_STEPS = 16, 2, 6
 
-LINK = "20mbit"
+MBIT = 20
 # Each with a model whose exchange takes about 0.1 s there.
 OVER_THE_LINK: dict[str, tuple[Rule, int]] = {
     "Signum": (hs.optim.Signum, 1 << 21),
@@ -34,6 +35,8 @@ OVER_THE_LINK: dict[str, tuple[Rule, int]] = {
     "SGD, averaged": (partial(torch.optim.SGD, momentum=0.9), 1 << 16),
 }
 RANKS, FAST_SECONDS, SLOWDOWN, PARAMETERS = 4, 0.04, 5, 1 << 20
+PLOTTED = ["Signum", "Signum, Async", "SignAdamW", "SignAdamW, Delayed"]
+STORED = ROOT / "build" / "schedules.jsonl"
 
 
 class Trainer:
@@ -64,86 +67,91 @@ class Trainer:
         return seconds
 
 
-def medians(contenders: dict[str, Callable[[], float]], ranks: int) -> dict[str, float]:
+def _medians(contenders: Sequence[Callable[[], float]], ranks: int) -> list[float]:
     """Of each turn's slowest among the first `ranks` ranks."""
-    turns = [
-        [max(hs.allgather_object(run())[:ranks]) for run in contenders.values()]
-        for _ in range(TURNS)
-    ]
-    return dict(zip(contenders, map(statistics.median, zip(*turns, strict=True)), strict=True))
+    turns = [[max(hs.allgather_object(own())[:ranks]) for own in contenders] for _ in range(TURNS)]
+    return list(map(statistics.median, zip(*turns, strict=True)))
 
 
-def milliseconds(*seconds: float) -> list[str]:
+def _milliseconds(*seconds: float) -> list[str]:
     return [f"{1e3 * each:.0f} ms" for each in seconds]
 
 
+def _slow_link(name: str) -> Row:
+    trainer = partial(Trainer, *OVER_THE_LINK[name])
+    trainers = trainer(), trainer(overlap=False), trainer(schedule=hs.Delayed())
+    # Compute is set to what the exchange adds to a step.
+    alone, synchronous = (own.seconds_a_step(0) for own in trainers[:2])
+    exchange = max(hs.broadcast_object(synchronous - alone), 0)
+    turns = [partial(own.seconds_a_step, exchange) for own in trainers]
+    alone, synchronous, delayed = _medians(turns, hs.size())
+    ratios = f"{synchronous / delayed:.2f}x", f"{delayed / alone - 1:+.1%}"
+    return *_milliseconds(exchange, alone, synchronous, delayed), *ratios
+
+
 def slow_link() -> None:
-    for name, (rule, numel) in OVER_THE_LINK.items():
-        trainers = {
-            "alone": Trainer(rule, numel),
-            "synchronous": Trainer(rule, numel, overlap=False),
-            "delayed": Trainer(rule, numel, schedule=hs.Delayed()),
-        }
-        # Compute is set to what the exchange adds to a step.
-        alone, synchronous = (trainers[key].seconds_a_step(0) for key in ("alone", "synchronous"))
-        exchange = max(hs.broadcast_object(synchronous - alone), 0)
-        runs = {key: partial(each.seconds_a_step, exchange) for key, each in trainers.items()}
-        alone, synchronous, delayed = medians({**runs}, hs.size()).values()
-        ratios = f"{synchronous / delayed:.2f}x", f"{delayed / alone - 1:+.1%}"
-        emit([name, f"{numel:,}", *milliseconds(exchange, alone, synchronous, delayed), *ratios])
+    # A larger burst would let a good part of each ballot pass without delay.
+    hosts = Hosts(2, mbit=MBIT, burst="8kb")
+    rows = [
+        [name, f"{n:,}", *run(hosts, _slow_link, name)] for name, (_, n) in OVER_THE_LINK.items()
+    ]
+    header = [f"2 hosts, {MBIT} Mbit/s", "Parameters", "Exchange = compute", "No communication"]
+    header += ["Synchronous", "Delayed", "Delayed's speed-up", "Delayed over no communication"]
+    print_table(header, rows)
+
+
+def _slow_rank(ratio: float) -> Row:
+    is_slow, slow_steps = hs.rank() == RANKS - 1, UNTIMED_STEPS + TIMED_STEPS
+    compute = FAST_SECONDS * (SLOWDOWN if is_slow else 1)
+    # As many steps as keep every rank at work for equally long.
+    steps = slow_steps * (1 if is_slow else SLOWDOWN) - UNTIMED_STEPS
+    trainer = partial(Trainer, hs.optim.Signum, PARAMETERS)
+    turns = [
+        partial(trainer(schedule=None).seconds_a_step, compute),
+        partial(trainer(schedule=hs.Async(ratio)).seconds_a_step, compute, steps),
+    ]
+    synchronous, fast = _medians(turns, RANKS - 1)
+    discards = f"{hs.comm_stats().discards_by_rank[RANKS - 1]} of {TURNS * slow_steps}"
+    return (
+        f"Async({ratio})",
+        *_milliseconds(synchronous, fast),
+        f"{synchronous / fast:.2f}x",
+        discards,
+    )
 
 
 def slow_rank() -> None:
-    is_slow = hs.rank() == RANKS - 1
-    compute = FAST_SECONDS * (SLOWDOWN if is_slow else 1)
-    # As many steps as keep every rank at work for equally long.
-    steps = (UNTIMED_STEPS + TIMED_STEPS) * (1 if is_slow else SLOWDOWN) - UNTIMED_STEPS
-    for ratio in (1.5, 8):
-        trainers = [
-            Trainer(hs.optim.Signum, PARAMETERS, schedule=schedule)
-            for schedule in (None, hs.Async(ratio))
-        ]
-        before = hs.comm_stats()
-        synchronous, asynchronous = medians(
-            {
-                "synchronous": partial(trainers[0].seconds_a_step, compute),
-                "asynchronous": partial(trainers[1].seconds_a_step, compute, steps),
-            },
-            RANKS - 1,
-        ).values()
-        discards = (hs.comm_stats() - before).discards_by_rank[RANKS - 1]
-        emit(
-            [
-                f"Async({ratio})",
-                *milliseconds(synchronous, asynchronous),
-                f"{synchronous / asynchronous:.2f}x",
-                f"{discards} of {TURNS * (UNTIMED_STEPS + TIMED_STEPS)}",
-            ]
-        )
-
-
-def main() -> None:
-    if why_not := namespaces.unavailable():
-        print(f"the slow link is left out: it {why_not}")
-    else:
-        with namespaces.cluster(2) as hosts:
-            # A larger burst would let a good part of each ballot pass without delay.
-            subprocess.run(["sh", "-ec", hosts.shaping(LINK, burst="8kb")], check=True)
-            rows = run_ranks(__file__, hosts, "link", *sys.argv[1:])
-        steps = ["No communication", "Synchronous", "Delayed"]
-        ratios = ["Delayed's speed-up", "Delayed over no communication"]
-        print_table(
-            [f"2 hosts, {LINK}/s", "Parameters", "Exchange = compute", *steps, *ratios], rows
-        )
     title = f"Signum, {RANKS} ranks, one {SLOWDOWN} times slower"
     header = [title, "Synchronous", "Fast ranks", "Their speed-up", "Slow rank's ballots discarded"]
-    print_table(header, run_ranks(__file__, RANKS, "ranks", *sys.argv[1:]))
+    print_table(header, (run(Hosts(slots=RANKS), _slow_rank, ratio) for ratio in (1.5, 8)))
 
 
-if __name__ == "__main__":
-    if "--rank" in sys.argv:
-        warnings.filterwarnings("ignore", "horosign")
-        hs.init()
-        (slow_link if "link" in sys.argv else slow_rank)()
-    else:
-        main()
+def _searches(runs: Runs) -> dict[str, list[Trial]]:
+    """A schedule's search starts from the best rate of its optimizer without one."""
+    rates, tried = dict(language_model.RATES), {}
+    for name, recipe in SCHEDULES.items():
+        tried[name] = runs.search(trial_of(UNFLUSHED, replace(recipe, lr=rates[recipe.optimizer])))
+        if recipe.way == VOTE:
+            rates[recipe.optimizer] = tried[name][0].recipe.lr
+    return tried
+
+
+def loss() -> None:
+    runs, rows = Runs(STORED), []
+    for name, tried in _searches(runs).items():
+        least = runs[tried[0]].loss
+        if SCHEDULES[name].way == VOTE:
+            synchronous = least
+        rows.append([name, f"{least:.3f}", f"{least / synchronous - 1:+.1%}", runs.describe(tried)])
+    print_table(["Contender", "Best loss", "Against synchronous", "Loss by learning rate"], rows)
+
+
+def plot() -> None:
+    # With the usual burst, a whole ballot of this small model would pass without delay.
+    hosts = Hosts(sized(RANKS, quick=2), mbit=MBIT, burst="4kb")
+    searches, pauses = _searches(Runs(STORED)), {hosts.count - 1: 0.02}
+    curves = {name: on_the_clock(searches[name][0], hosts, pauses) for name in PLOTTED}
+    compare_runs(f"{UNFLUSHED.steps} steps at {MBIT} Mbit/s", IMAGES / "schedules.svg", curves)
+
+
+PARTS = [slow_link, slow_rank, loss, plot]

@@ -1,91 +1,159 @@
-"""Times a training step beside DDP and its compression hooks, on one host and over shaped links.
+"""A training step beside DDP and its compression hooks, by link and by transport."""
 
-python benchmarks/step.py [--only "GPT-2 small"] [--brief]
-"""
+import functools
+import math
+import os
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from __future__ import annotations
-
-import argparse
-import json
-import subprocess
-import sys
-from typing import NamedTuple
-
-import horosign as hs
-import step_report
-from contenders import Contenders
-from harness import RESULTS, emit, in_turns, require_equal_replicas, run_ranks, start_gloo
+from benchmarks import RESULTS, sized
+from benchmarks.contenders import AVERAGING, SIGN_ADAMW, SIGNUM, Contenders
+from benchmarks.harness import (
+    MPI,
+    TRANSPORTS,
+    Hosts,
+    Seconds,
+    in_turns,
+    require_equal_replicas,
+    run,
+    set_links,
+)
+from benchmarks.recipes import ALONE, FP16, FP32
+from benchmarks.report import picture, print_columns, print_table
+from benchmarks.store import Store
+from benchmarks.workloads import MODELS, shapes_of
+from horosign._collectives import forecast
 from support import namespaces
-from workloads import MODELS
 
 # Within these, DDP rebuilds its buckets, PowerSGD starts, and horosign audits its first casts.
 WARM_UP_TURNS = 4
+# By model, hosts and Mbit/s. At 100 Mbit/s a turn is long, and nearly all of it is the wire's.
+TURNS = {
+    "ResNet-50": {1: {0: 15}, 2: {10_000: 9, 1000: 11, 100: 1}, 4: {1000: 7}},
+    "GPT-2 small": {1: {0: 9}, 2: {10_000: 5, 1000: 5, 100: 1}},
+}
+PAYLOAD_SHARE = 1448 / 1514  # Of a full Ethernet frame that carries TCP.
+FORECAST = {SIGN_ADAMW: "a vote", FP16: forecast.DDP}  # Each contender's name in the forecast.
+ONE_HOST = "one host, 2 ranks"
 
 
-class Job(NamedTuple):
-    model: str
-    hosts: int  # With one rank each, or two ranks on a single one.
-    turns: dict[int, int]  # By Mbit/s, which is 0 on a single host.
-
-
-# At 100 Mbit/s a turn is long, and nearly all of it is the wire's.
-JOBS = [
-    Job("ResNet-50", 1, {0: 15}),
-    Job("ResNet-50", 2, {10_000: 9, 1000: 11, 100: 1}),
-    Job("ResNet-50", 4, {1000: 7}),
-    Job("GPT-2 small", 1, {0: 9}),
-    Job("GPT-2 small", 2, {10_000: 5, 1000: 5, 100: 1}),
-]
-
-
-def on_rank(model: str, links: list[tuple[int, int, str]]) -> None:
-    hs.init()
-    start_gloo()
-    contenders = Contenders(MODELS[model]())
-    in_turns(contenders.steps, WARM_UP_TURNS)
-    for mbit, turns, shaping in links:
-        if hs.rank() == 0:
-            subprocess.run(["sh", "-ec", shaping], check=True)
-        seconds = in_turns(contenders.steps, turns)
-        before = hs.comm_stats()
-        contenders.steps["horosign Signum"]()
-        apply = (hs.comm_stats() - before).apply_seconds
-        emit({"mbit": mbit, "ranks": hs.size(), "seconds": seconds, "signum_apply": apply})
+def time_steps(
+    make: Callable[[], Any], turns: Mapping[int, int], only: Sequence[str] = ()
+) -> list[Seconds]:
+    """On every rank: that many turns of the contenders at each Mbit/s, or at 0 for no link."""
+    contenders, found = make(), []
+    steps = {name: contenders.steps[name] for name in only or contenders.steps}
+    in_turns(steps, WARM_UP_TURNS)
+    for mbit, count in turns.items():
+        if mbit:
+            set_links(mbit)
+        found.append(in_turns(steps, count))
     require_equal_replicas(contenders.weights)
+    return found
 
 
-def run(job: Job) -> list[step_report.Row]:
-    if job.hosts == 1:
-        results = run_ranks(__file__, 2, job.model, json.dumps([(0, job.turns[0], "")]))
-    else:
-        with namespaces.cluster(job.hosts) as hosts:
-            links = [(m, turns, hosts.shaping(f"{m}mbit")) for m, turns in job.turns.items()]
-            results = run_ranks(__file__, hosts, job.model, json.dumps(links))
-    return [step_report.Row(job.model, **result) for result in results]
+def medians(seconds: Seconds) -> dict[str, float]:
+    return {name: statistics.median(times) for name, times in seconds.items()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=MODELS, default="ResNet-50", help="the model's shapes")
-    parser.add_argument("--brief", action="store_true", help="one host, and two at 1 Gbit/s")
-    arguments = parser.parse_args()
+def column(seconds: Seconds, ratios: Mapping[str, float]) -> dict[str, str]:
+    """Each contender's median in ms, with the median distance from it, and then the ratios."""
+    cells = {}
+    for name, median in medians(seconds).items():
+        cells[name] = f"{median * 1e3:.0f}"
+        if len(seconds[name]) > 1:
+            spread = statistics.median(abs(time - median) for time in seconds[name])
+            cells[name] += f" ± {spread * 1e3:.0f}"
+    return cells | {f"**{name}**": f"{ratio:.2f}" for name, ratio in ratios.items()}
+
+
+def _link(hosts: int, mbit: int) -> str:
+    rate = f"{mbit / 1000:g} Gbit/s" if mbit >= 1000 else f"{mbit} Mbit/s"
+    return f"{hosts} hosts, {rate}" if mbit else ONE_HOST
+
+
+def _ratios(own: dict[str, float]) -> dict[str, float]:
+    best_ddp = min(seconds for name, seconds in own.items() if name.startswith("DDP"))
+    return {
+        "best DDP ÷ Signum": best_ddp / own[SIGNUM],
+        "Signum ÷ no communication": own[SIGNUM] / own[ALONE],
+        "SignAdamW ÷ no communication, AdamW": own[SIGN_ADAMW] / own[f"{ALONE}, AdamW"],
+        "DDP fp32 ÷ averaging": own[FP32] / own[AVERAGING],
+    }
+
+
+def _print_forecasts(model: str, found: dict[tuple[int, int], Seconds]) -> None:
+    """The model behind `python -m horosign.bench`, given each contender's step on one host."""
+    local, parameters = medians(found[1, 0]), sum(map(math.prod, shapes_of(model)))
+
+    def expected(name: str, ranks: int, mbit: int, ranks_a_core: float = 1) -> float:
+        rate = mbit * 1e6 / 8 * PAYLOAD_SHARE
+        job = forecast.Job(parameters, ranks_a_core * local[name], rate, 0, ranks, ranks)
+        return next(own.seconds for own in forecast.recipes(job) if own.name == FORECAST[name])
+
+    rows = []
+    for hosts, mbit in list(found)[1:]:
+        row, ranks_a_core = [_link(hosts, mbit)], max(1, hosts / len(os.sched_getaffinity(0)))
+        for name in FORECAST:
+            seconds = expected(name, hosts, mbit, ranks_a_core)
+            row += [f"{seconds * 1e3:.0f}", f"{medians(found[hosts, mbit])[name] / seconds:.2f}"]
+        rows.append(row)
+    titles = (title for name in FORECAST for title in (f"{name}: model", "measured ÷ model"))
+    print_table([model, *titles], rows)
+    columns = {
+        f"{ranks:,} ranks": {name: f"{expected(name, ranks, 1000) * 1e3:.0f}" for name in FORECAST}
+        for ranks in (2, 8, 64, 1024)
+    }
+    print_columns(f"{model}, 1 Gbit/s, modelled", columns)
+
+
+def ddp(model: str = "ResNet-50", brief: bool = False, resume: bool = False) -> None:
+    jobs = TURNS[model]
+    if sized(brief, quick=True):
+        jobs = {1: jobs[1], 2: {1000: jobs[2][1000]}}
     if why_not := namespaces.unavailable():
         print(f"only one host is measured: several {why_not}")
-    rows = []
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    for job in JOBS:
-        if arguments.brief:
-            job = job._replace(turns={m: n for m, n in job.turns.items() if m in (0, 1000)})
-        most_hosts = 1 if why_not else 2 if arguments.brief else job.hosts
-        if job.model == arguments.only and job.hosts <= most_hosts:
-            print(f"timing {job.model} on {job.hosts} host(s)", flush=True)
-            rows += run(job)
-            (RESULTS / "step.json").write_text(json.dumps(rows))
-    step_report.report(rows)
+        jobs = {1: jobs[1]}
+    store = Store[str, Any](RESULTS / "step.jsonl", resume=resume)
+    found: dict[tuple[int, int], Seconds] = {}  # By hosts and Mbit/s.
+    for count, turns in jobs.items():
+        print(f"timing {model} on {count} host(s)", flush=True)
+        hosts = Hosts(count) if count > 1 else Hosts(slots=2)
+        make = functools.partial(Contenders, model)
+        links = store.ensure(f"{model}, {count}, {turns}", run, hosts, time_steps, make, turns)
+        found |= {(count, mbit): seconds for mbit, seconds in zip(turns, links, strict=True)}
+    columns = {_link(*link): column(own, _ratios(medians(own))) for link, own in found.items()}
+    print_columns(f"{model}, ms a step", columns)
+    _print_forecasts(model, found)
+
+    of_two = {_link(*link): medians(own) for link, own in found.items() if link[0] <= 2}
+    with picture(RESULTS / "step.png", (7.5, 4.2)) as axes:
+        links = [link.replace(", ", "\n") for link in of_two]
+        for name in of_two[ONE_HOST]:
+            style = "o-" if name.startswith("horosign") else ":" if ALONE in name else "s--"
+            axes.plot(links, [own[name] * 1e3 for own in of_two.values()], style, label=name)
+        axes.set(title=f"{model}'s shapes", ylabel="ms a step", yscale="log")
 
 
-if __name__ == "__main__":
-    if sys.argv[1:2] == ["--rank"]:
-        on_rank(sys.argv[2], json.loads(sys.argv[3]))
-    else:
-        main()
+def transports(model: str = "ResNet-50", mbit: tuple[int, ...] = (1000,), turns: int = 11) -> None:
+    """A process has one transport, so each column is a job, and times gloo beside its own."""
+    make, only = functools.partial(Contenders, model), (SIGNUM, AVERAGING, FP32)
+    found = {
+        name: run(Hosts(2, transport=name), time_steps, make, dict.fromkeys(mbit, turns), only)
+        for name in TRANSPORTS
+    }
+    for place, rate in enumerate(mbit):
+        columns, over_mpi = {}, medians(found[MPI][place])
+        for name, links in found.items():
+            own = medians(links[place])
+            ratios = {
+                "Signum ÷ Signum over MPI": own[SIGNUM] / over_mpi[SIGNUM],
+                "averaging ÷ DDP fp32": own[AVERAGING] / own[FP32],
+            }
+            columns[name] = column(links[place], ratios)
+        print_columns(f"{model}, {_link(2, rate)}, ms a step", columns)
+
+
+PARTS = [ddp, transports]
+CHOICES = {"model": MODELS}

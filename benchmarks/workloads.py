@@ -1,13 +1,17 @@
 """Models with real parameter shapes, whose backward only copies out ready-made gradients."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+import horosign as hs
+from benchmarks import sized
+from benchmarks.harness import start_gloo
 
 Shapes = list[tuple[int, ...]]
+LR, MOMENTUM = 1e-4, 0.9
 
 
 def resnet50() -> Shapes:
@@ -38,6 +42,11 @@ def gpt2_small() -> Shapes:
 
 
 MODELS = {"ResNet-50": resnet50, "GPT-2 small": gpt2_small}
+
+
+def shapes_of(model: str) -> Shapes:
+    shapes = MODELS[model]()
+    return sized(shapes, quick=shapes[3:12])
 
 
 class _Layer(torch.autograd.Function):
@@ -72,9 +81,39 @@ def random_tensors(shapes: Shapes, seed: int) -> list[torch.Tensor]:
     return [torch.rand(shape, generator=generator).sub_(0.5) for shape in shapes]
 
 
+def replay(shapes: Shapes) -> Replay:
+    """With the same weights on every rank, and gradients of its own."""
+    return Replay(random_tensors(shapes, seed=0), random_tensors(shapes, seed=1 + hs.rank()))
+
+
 def train_step(model: torch.nn.Module, optimizer: Any, clip: bool = False) -> None:
     optimizer.zero_grad()
     model(torch.zeros(())).backward()
     if clip:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
     optimizer.step()
+
+
+def stepper(model: torch.nn.Module, optimizer: Any, clip: bool = False) -> Callable[[], None]:
+    def step() -> None:
+        train_step(model, optimizer, clip)
+        optimizer.zero_grad()  # Or every contender would hold a set of gradients.
+
+    return step
+
+
+def ddp(
+    model: torch.nn.Module, fp16: bool = False, power_sgd: Any = None, **options: Any
+) -> torch.nn.Module:
+    """The peer, on gloo. `power_sgd` is a PowerSGDState."""
+    start_gloo()
+    if power_sgd:
+        options["bucket_cap_mb"] = 4096  # On gloo its hook needs the whole model in one bucket.
+    wrapped = torch.nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, init_sync=False, **options
+    )
+    if fp16:
+        wrapped.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    elif power_sgd:
+        wrapped.register_comm_hook(power_sgd, powerSGD_hook.powerSGD_hook)
+    return wrapped

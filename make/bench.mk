@@ -1,35 +1,74 @@
-# Run these on an idle machine, as root, since they make network namespaces.
-BENCH = PYTHONPATH=tests:examples python benchmarks
+# Benchmarks and long checks. Run those that time on an idle machine, as root, since they make
+# network namespaces. ARGS=--quick tries one in its smallest form, and ARGS=--help lists its flags.
+BENCH := python -m benchmarks
 
-.PHONY: bench bench-race bench-search bench-step bench-transports bench-overheads bench-hosts
-
-bench: build tools $(VENV)/.requirements-bench
-	$(BENCH)/time_to_loss.py
-	$(BENCH)/step.py $(ARGS)
-	$(BENCH)/transports.py
-	$(BENCH)/host_voters.py step
-
-# Only the seconds to a loss, with the steps that benchmarks/race_runs.jsonl holds.
-bench-race: build tools $(VENV)/.requirements-bench
-	$(BENCH)/time_to_loss.py
-
-# Finds those steps. It goes on from that file; delete it to start afresh.
-bench-search: build $(VENV)/.requirements-bench
-	$(BENCH)/race_search.py
-
-# Only a step beside DDP's. Other shapes: ARGS='--only "GPT-2 small"'
-bench-step: build tools
-	$(BENCH)/step.py $(ARGS)
+.PHONY: bench bench-race bench-search bench-step bench-transports bench-hosts bench-schedules \
+  bench-frameworks bench-overheads bench-kernels quality quality-rules quality-schedules \
+  plot-schedules bad-voters recovery stress stress-loops check-frameworks examples finetune
 
 $(VENV)/.requirements-bench: | $(VENV)/.requirements-dev
 
-# Only ZeroMQ beside MPI and gloo, at 1 Gbit/s. Other links: ARGS="--mbit 100 10000"
-bench-transports: build
-	$(BENCH)/transports.py $(ARGS)
+bench: build tools $(VENV)/.requirements-bench
+	$(BENCH) race times $(ARGS)
+	$(BENCH) step $(ARGS)
+	$(BENCH) hosts step $(ARGS)
 
-# Hosts as voters. One part: ARGS=memory
-bench-hosts: build
-	$(BENCH)/host_voters.py $(or $(ARGS),step memory loss)
+bench-race: build tools $(VENV)/.requirements-bench
+	$(BENCH) race times $(ARGS)
 
-bench-overheads: build
-	$(BENCH)/overheads.py $(ARGS)
+bench-search: build tools $(VENV)/.requirements-bench
+	$(BENCH) race search $(ARGS)
+
+bench-step: build tools
+	$(BENCH) step ddp $(ARGS)
+
+bench-transports: build tools
+	$(BENCH) step transports $(ARGS)
+
+bench-schedules: build tools
+	$(BENCH) schedules slow-link slow-rank $(ARGS)
+
+# All parts, or some: make bench-hosts ARGS=memory
+bench-hosts bench-frameworks bench-overheads: bench-%: build tools
+	$(BENCH) $* $(ARGS)
+
+bench-kernels: build
+	$(BENCH) kernel-speed $(ARGS)
+
+quality: build tools
+	$(BENCH) quality recipes $(ARGS)
+
+quality-rules: build tools
+	$(BENCH) quality rules $(ARGS)
+
+quality-schedules: build tools
+	$(BENCH) schedules loss $(ARGS)
+
+plot-schedules: build tools
+	$(BENCH) schedules plot $(ARGS)
+
+bad-voters recovery: build tools
+	$(BENCH) $@ $(ARGS)
+
+# Needs about 12 GB of memory. ARGS=--short is the form that `make test` runs.
+stress: build stress-loops
+	horosignrun -np 3 python benchmarks/stress.py $(ARGS)
+
+stress-loops: build tools
+	LOOPS=500 SEED=$(SEED) pytest -q tests/training/test_random_loops.py -k np2
+
+check-frameworks: build tools
+	HOROSIGN_TEST_EVERY_LAUNCHER=1 pytest -m "" tests/frameworks/test_launchers.py $(ARGS)
+
+# Each example at full length, but for the one that downloads a model.
+examples: demo
+	horosignrun -np 4 python examples/fashion_mnist.py
+	horosignrun -np 2 python examples/custom_rule.py
+	horosignrun -np 2 python examples/gan.py
+	torchrun --nproc-per-node 2 examples/sharded.py
+	horosignrun -np 7 python examples/byzantine.py --faults invert invert invert
+
+finetune: build tools
+	horosignrun -np 2 python examples/finetune.py --optimizer signadamw $(ARGS)
+	horosignrun -np 2 python examples/finetune.py --optimizer adamw $(ARGS)
+	horosignrun -np 2 python examples/finetune.py --optimizer adamw --local 8 $(ARGS)

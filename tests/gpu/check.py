@@ -70,7 +70,7 @@ def parts(device, gpus, keyword):
     def example(name, launch, **variables):
         return job(name, f"the_language_model_learns[{launch}]", **variables)
 
-    speed = [PYTHON, ROOT / "benchmarks/kernel_speed.py", "--device", device]
+    speed = [PYTHON, ROOT / "benchmarks", "kernel-speed", "--device", device]
     speed += [] if on_gpu else ["--numel", 64_000, "--repeats", 1]
     kernels = [TESTS / "kernels"], "cuda and not on-host" if on_gpu else "portable"
     module = tests("module", [TESTS / "install/test_cuda_build.py"], "opened_once")

@@ -1,0 +1,35 @@
+"""Results that outlast an interruption: a file of JSON lines, each a key and its value."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from benchmarks import QUICK
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Store(Generic[K, V]):
+    def __init__(
+        self, path: Path, parse: Callable[[Any], tuple[K, V]] = tuple, *, resume: bool = True
+    ) -> None:
+        """`parse` makes a key and a value of a line's JSON. The quick form writes nothing."""
+        self._path, self._parse = path, parse
+        if not resume and not QUICK:
+            path.unlink(missing_ok=True)
+        lines = path.read_text().splitlines() if resume and path.exists() else []
+        self.results = dict(parse(json.loads(line)) for line in lines)
+
+    def ensure(self, key: K, measure: Callable[..., V], *args: object) -> V:
+        """The stored value. If there is none, it is `measure(*args)`."""
+        if key not in self.results:
+            line = json.dumps([key, measure(*args)], default=asdict)
+            _, self.results[key] = self._parse(json.loads(line))  # As a later run will read it.
+            if not QUICK:
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                with self._path.open("a") as file:
+                    print(line, file=file)
+        return self.results[key]
