@@ -82,7 +82,7 @@ py::dict stats(Engine& engine) {
   }
   return py::dict("bytes_sent"_a = s.bytes_sent, "bytes_received"_a = s.bytes_received,
                   "control_bytes_sent"_a = s.control_bytes_sent,
-                  "control_messages_sent"_a = s.control_messages_sent, "rounds"_a = s.rounds,
+                  "control_messages_sent"_a = s.control_messages_sent, "rounds"_a = s.phases,
                   "buffer_bytes"_a = s.buffer_bytes, "buffer_allocations"_a = s.buffer_allocations,
                   "pack_seconds"_a = s.pack_seconds, "exchange_seconds"_a = s.exchange_seconds,
                   "tally_seconds"_a = s.tally_seconds, "wait_seconds"_a = s.wait_seconds);

@@ -48,8 +48,9 @@ void have_sys_exit_raise_instances() {
 }
 #endif
 
-// Python has no hook for an uncaught SystemExit, and tells atexit no status. But it reads the
-// exception's `code` just then, and only then is that read with no Python frame running.
+// This patches a built-in type, as no hook of Python's is told the status of an exit.
+// The interpreter reads the `code` of an uncaught SystemExit, and only that read has no Python
+// frame.
 void on_system_exit(const py::function& callback) {
   auto* const type = reinterpret_cast<PyTypeObject*>(PyExc_SystemExit);
 #if PY_VERSION_HEX < 0x030C0000

@@ -15,7 +15,7 @@ void reduce(const Lane& lane, Reduction how, const std::vector<const void*>& sou
   if (how.numel) lane.kernels.reduce(how, lane.stream);
 }
 
-// Reduces `own` with the like piece that each peer sends in the first round.
+// Reduces `own` with the like piece that each peer sends in the first phase.
 void reduce_incoming(Program& program, const void* own, const Reduction& how) {
   const size_t bytes = how.numel * element_bytes(how.dtype);
   std::vector<const void*> sources(program.size(), own);

@@ -8,20 +8,20 @@ namespace horosign {
 // `how` gives the output, dtype, op and factors; its sources are filled in here. Sums run in rank
 // order whichever way the numbers travel, so neither fusion nor `direct` changes a result.
 
-// Direct: one round that sends (N-1)S. Otherwise two rounds that send 2S(N-1)/N.
+// Direct: one phase that sends (N-1)S. Otherwise two phases that send 2S(N-1)/N.
 void allreduce(Program& program, const void* input, Reduction how, bool direct);
 
-// One round that sends S(N-1)/N. `elements` cuts the input.
+// One phase that sends S(N-1)/N. `elements` cuts the input.
 void reducescatter(Program& program, const void* input, const Parts& elements, Reduction how);
 
-// One round that sends (N-1)S. `bytes` cuts the output.
+// One phase that sends (N-1)S. `bytes` cuts the output.
 void allgather(Program& program, const void* input, void* output, const Parts& bytes);
 
-// One round.
+// One phase.
 void alltoall(Program& program, const void* input, const Parts& sent_bytes, void* output,
               const Parts& received_bytes);
 
-// In place. Direct: one round in which the root sends (N-1)S. Otherwise the root deals out parts
+// In place. Direct: one phase in which the root sends (N-1)S. Otherwise the root deals out parts
 // and the others pass them on, so that no rank sends more than S.
 void broadcast(Program& program, void* data, size_t bytes, int root, bool direct);
 

@@ -31,25 +31,25 @@ std::byte* Program::scratch(size_t bytes) {
   return spare_ + spare_bytes_;
 }
 
-void Program::send(int round, int to, const void* data, size_t bytes) {
-  if (bytes) stages_[round].round.sends.push_back({ranks_[to], const_cast<void*>(data), bytes});
+void Program::send(int phase, int to, const void* data, size_t bytes) {
+  if (bytes) stages_[phase].phase.sends.push_back({ranks_[to], const_cast<void*>(data), bytes});
 }
 
-void Program::receive(int round, int from, void* data, size_t bytes) {
-  if (bytes) stages_[round].round.receives.push_back({ranks_[from], data, bytes});
+void Program::receive(int phase, int from, void* data, size_t bytes) {
+  if (bytes) stages_[phase].phase.receives.push_back({ranks_[from], data, bytes});
 }
 
-void Program::after(int round, std::function<void()> work) {
-  stages_[round].work.push_back(std::move(work));
+void Program::after(int phase, std::function<void()> work) {
+  stages_[phase].work.push_back(std::move(work));
 }
 
-void Program::copy_after(int round, void* to, const void* from, size_t bytes) {
-  if (bytes && to != from) stages_[round].copies.push_back({to, from, bytes});
+void Program::copy_after(int phase, void* to, const void* from, size_t bytes) {
+  if (bytes && to != from) stages_[phase].copies.push_back({to, from, bytes});
 }
 
-void Program::builtin(int round, std::function<void()> call) {
-  ++rounds_used;
-  after(round, std::move(call));
+void Program::builtin(int phase, std::function<void()> call) {
+  ++phases_used;
+  after(phase, std::move(call));
 }
 
 void Program::copy(const std::vector<Copy>& copies) const {
@@ -82,23 +82,23 @@ void Program::fuse(std::vector<Message>& messages, std::vector<Copy>& copies, bo
 }
 
 std::unique_ptr<Transfer> Program::start(Stage& stage) {
-  if (stage.round.sends.empty() && stage.round.receives.empty()) {
+  if (stage.phase.sends.empty() && stage.phase.receives.empty()) {
     return std::make_unique<AlreadyDone>();
   }
   if (fusion_bytes_) {
     std::vector<Copy> gathers;
-    fuse(stage.round.sends, gathers, true);
-    fuse(stage.round.receives, stage.copies, false);
+    fuse(stage.phase.sends, gathers, true);
+    fuse(stage.phase.receives, stage.copies, false);
     copy(gathers);
   }
-  ++rounds_used;
-  return lane_.transport.start(stage.round, tag_ + next_);
+  ++phases_used;
+  return lane_.transport.start(stage.phase, tag_ + next_);
 }
 
 bool Program::advance() {
   using Clock = std::chrono::steady_clock;
   bool advanced = false;
-  for (; next_ < kRounds; ++next_) {
+  for (; next_ < kPhases; ++next_) {
     Stage& stage = stages_[next_];
     if (!stage.transfer) {
       stage.transfer = start(stage);
@@ -130,12 +130,12 @@ Parts Parts::times(int64_t factor) const {
   return scaled;
 }
 
-void share_parts(Program& program, int round, void* whole, const Parts& bytes) {
+void share_parts(Program& program, int phase, void* whole, const Parts& bytes) {
   auto* data = static_cast<std::byte*>(whole);
   const int me = program.position();
   for (const int peer : program.peers()) {
-    program.send(round, peer, data + bytes.first(me), bytes.count(me));
-    program.receive(round, peer, data + bytes.first(peer), bytes.count(peer));
+    program.send(phase, peer, data + bytes.first(me), bytes.count(me));
+    program.receive(phase, peer, data + bytes.first(peer), bytes.count(peer));
   }
 }
 

@@ -1,4 +1,4 @@
-// What a rank does for one launch: two rounds of messages, each followed by local work.
+// What a rank does for one launch: two phases of messages, each followed by local work.
 #pragma once
 
 #include <array>
@@ -22,13 +22,13 @@ struct Lane {
 constexpr size_t kMaxFusedPieceBytes = 256 << 10;
 
 // Collectives add their messages and their work, and then the engine advances it. When several add
-// to one program, it fuses them: the small pieces that a round has for one peer travel together.
+// to one program, it fuses them: the small pieces that a phase has for one peer travel together.
 class Program {
  public:
-  static constexpr int kRounds = 2;
+  static constexpr int kPhases = 2;
 
   // `ranks` take part, and are known to collectives by their position. The program uses the tags
-  // from `tag` to `tag + kRounds - 1`. No fused message exceeds `fusion_bytes`.
+  // from `tag` to `tag + kPhases - 1`. No fused message exceeds `fusion_bytes`.
   Program(Lane lane, std::vector<int> ranks, int position, Tag tag, size_t fusion_bytes);
 
   int size() const { return static_cast<int>(ranks_.size()); }
@@ -42,24 +42,24 @@ class Program {
   // Memory that lasts as long as the program.
   std::byte* scratch(size_t bytes);
 
-  void send(int round, int to, const void* data, size_t bytes);
-  void receive(int round, int from, void* data, size_t bytes);
-  void after(int round, std::function<void()> work);
-  void copy_after(int round, void* to, const void* from, size_t bytes);
-  // As `after`, for work that calls the builtins and so counts as a round.
-  void builtin(int round, std::function<void()> call);
+  void send(int phase, int to, const void* data, size_t bytes);
+  void receive(int phase, int from, void* data, size_t bytes);
+  void after(int phase, std::function<void()> work);
+  void copy_after(int phase, void* to, const void* from, size_t bytes);
+  // As `after`, for work that calls the builtins and so counts as a phase.
+  void builtin(int phase, std::function<void()> call);
 
   // Does what can be done without waiting, and says whether that was anything.
   bool advance();
   // On a GPU this means that all is queued on the stream.
-  bool finished() const { return next_ == kRounds; }
+  bool finished() const { return next_ == kPhases; }
 
-  int rounds_used = 0;
+  int phases_used = 0;
   double work_seconds = 0;
 
  private:
   struct Stage {
-    Round round;
+    Phase phase;
     std::unique_ptr<Transfer> transfer;  // Null until the stage has started.
     std::vector<Copy> copies;
     std::vector<std::function<void()>> work;
@@ -78,7 +78,7 @@ class Program {
   std::vector<Buffer> buffers_;  // Before the stages, whose transfers must be dropped first.
   std::byte* spare_ = nullptr;
   size_t spare_bytes_ = 0;
-  std::array<Stage, kRounds> stages_;
+  std::array<Stage, kPhases> stages_;
   int next_ = 0;
 };
 
@@ -99,6 +99,6 @@ class Parts {
 };
 
 // Every position sends the others its own part of `whole`, in place.
-void share_parts(Program& program, int round, void* whole, const Parts& bytes);
+void share_parts(Program& program, int phase, void* whole, const Parts& bytes);
 
 }  // namespace horosign

@@ -6,9 +6,9 @@
 namespace horosign {
 
 enum class Exchange : uint8_t {
-  // One round: every ballot goes to every rank, which tallies all of them. N-1 ballots are sent.
+  // One phase: every ballot goes to every rank, which tallies all of them. N-1 ballots are sent.
   Allgather,
-  // Two rounds: each rank tallies one shard, Parts::even of the words, and shares its verdict.
+  // Two phases: each rank tallies one shard, Parts::even of the words, and shares its verdict.
   // (N-1)/N of a ballot and of a verdict are sent.
   Sharded,
 };
@@ -29,7 +29,7 @@ constexpr bool verdict_can_be_zero(int voters, bool abstain, bool carries) {
   return !carries && (abstain || voters % 2 == 0);
 }
 
-// Every position gets the verdict of those in `voters`. Work added after round 1 can use it.
+// Every position gets the verdict of those in `voters`. Work added after phase 1 can use it.
 void exchange_ballots(Program& program, const Vote& vote, const std::vector<int>& voters);
 
 // Planes of `words` words each, one after the other from `memory` on.

@@ -46,11 +46,6 @@ struct VoteOptions {
   Exchange exchange;
   bool abstain, carries;
   int64_t step;
-
-  bool operator!=(const VoteOptions& other) const {
-    return std::tie(exchange, abstain, carries, step) !=
-           std::tie(other.exchange, other.abstain, other.carries, other.step);
-  }
 };
 
 std::optional<VoteOptions> vote_options(const Request& request) {
@@ -69,16 +64,38 @@ std::optional<VoteOptions> vote_options(const Request& request) {
   return std::nullopt;
 }
 
-std::string with_vote_options(const Request& request) {
-  const VoteOptions options = vote_options(request).value();
-  return std::string("with exchange ") +
-         (options.exchange == Exchange::Sharded ? "'sharded'" : "'allgather'") + ", abstain " +
-         (options.abstain ? "True" : "False") + (options.carries ? ", a carry" : "") +
-         " and step " + std::to_string(options.step);
+std::optional<Difference> compare(const VoteOptions& a, const VoteOptions& b) {
+  const auto differ = [&](auto describe, const char* remedy) {
+    return Difference{describe(a), describe(b), remedy};
+  };
+  if (a.abstain != b.abstain) {
+    return differ([](auto& o) { return o.abstain ? "with abstain True" : "with abstain False"; },
+                  "value of abstain");
+  }
+  if (a.exchange != b.exchange) {
+    const auto with_exchange = [](const VoteOptions& o) {
+      return o.exchange == Exchange::Sharded ? "with exchange 'sharded'"
+                                             : "with exchange 'allgather'";
+    };
+    return differ(with_exchange, "exchange");
+  }
+  if (a.carries != b.carries) {
+    return differ([](auto& o) { return o.carries ? "with a carry" : "without a carry"; },
+                  "update rule");
+  }
+  if (a.step != b.step) {
+    return differ([](auto& o) { return "with step " + std::to_string(o.step); }, "step");
+  }
+  return std::nullopt;
 }
 
-std::string with_words(const Request& request) {
-  return with_shape({static_cast<int64_t>(request.bytes() / sizeof(Word))});
+// An optimizer packs these, so their dtypes and shapes mean nothing to the user.
+bool is_packed(const Request& request) {
+  return request.is<CastRequest, BallotRequest, MeanRequest>();
+}
+
+std::string with_bytes(const Request& request) {
+  return "with " + std::to_string(request.bytes()) + " bytes";
 }
 
 // Both are of one kind. Once their ops agree, their details are of one type too.
@@ -86,6 +103,9 @@ std::optional<Difference> compare(const Request& a, const Request& b) {
   const auto differ = [&](auto describe, const char* remedy) {
     return Difference{describe(a), describe(b), remedy};
   };
+  if (is_packed(a) && a.bytes() != b.bytes()) {
+    return differ(with_bytes, "model, and one set of arguments to DistributedOptimizer,");
+  }
   if (op_of(a) != op_of(b)) return differ(with_op, "op");
   if (a.tensors.size() != b.tensors.size()) {
     return differ([](auto& r) { return "with " + std::to_string(r.tensors.size()) + " tensors"; },
@@ -102,8 +122,6 @@ std::optional<Difference> compare(const Request& a, const Request& b) {
                         free_dimensions ? "shape past dimension 0" : "shape", i};
     }
   }
-  if (a.is<CastRequest, BallotRequest>() && a.bytes() != b.bytes())
-    return differ(with_words, "shape");
   if (a.on_gpu() != b.on_gpu()) {
     return differ([](auto& r) { return r.on_gpu() ? "on CUDA" : "on the CPU"; }, "kind of device");
   }
@@ -116,7 +134,7 @@ std::optional<Difference> compare(const Request& a, const Request& b) {
     return differ([&](auto& r) { return "with root_rank " + std::to_string(root(r)); },
                   "root_rank");
   }
-  if (vote_options(a) != vote_options(b)) return differ(with_vote_options, "choice of these");
+  if (const auto options = vote_options(a)) return compare(*options, vote_options(b).value());
   return std::nullopt;
 }
 

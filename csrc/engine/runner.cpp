@@ -18,7 +18,7 @@ bool has_room(int running, size_t running_bytes) {
   return running < 64 && running_bytes < 32 << 20;
 }
 
-constexpr int kTagsPerLaunch = Program::kRounds + GpuLanes::kTags;
+constexpr int kTagsPerLaunch = Program::kPhases + GpuLanes::kTags;
 
 // NCCL nearly always takes a launch within this time, so the engine need not come back for it.
 constexpr std::chrono::microseconds kQueueingTime{500};
@@ -102,7 +102,7 @@ bool Runner::start(Run& run, bool only_nccl_before) {
     // Making a communicator waits for the device, so no other may be at work.
     const bool is_known = gpu_lanes(*gpu).knows(run.ranks, run.nccl_is_taken);
     if (!is_known && &run != &runs_.front()) return false;
-    run.route = gpu_->route(run.ranks, run.nccl_is_taken, position, tag + Program::kRounds);
+    run.route = gpu_->route(run.ranks, run.nccl_is_taken, position, tag + Program::kPhases);
     if (!route.transport && route.refusal.empty()) return false;
     // NCCL's kernels hold up the stream until the peers come. That must not keep an earlier
     // launch, which one of them could be waiting for, from ending.
@@ -158,7 +158,7 @@ bool Runner::has_ended(Run& run, bool& moved) {
     if (!reached) return false;
     if (run.route.nccl) run.route.nccl->has_progressed();  // Frees the events of its slices.
   }
-  stats_.rounds += run.program->rounds_used;
+  stats_.phases += run.program->phases_used;
   stats_.tally_seconds += run.program->work_seconds;
   stats_.exchange_seconds -= run.program->work_seconds;
   return true;

@@ -14,7 +14,7 @@ namespace horosign {
 struct Stats {
   uint64_t bytes_sent = 0, bytes_received = 0;  // Control messages included.
   uint64_t control_bytes_sent = 0, control_messages_sent = 0;
-  uint64_t rounds = 0;
+  uint64_t phases = 0;  // CommStats calls them rounds.
   uint64_t buffer_bytes = 0, buffer_allocations = 0;
   double pack_seconds = 0, exchange_seconds = 0, tally_seconds = 0, wait_seconds = 0;
 };

@@ -10,7 +10,7 @@
 namespace horosign {
 namespace {
 
-// Up to this much, sending everything to everyone costs less than a second round.
+// Up to this much, sending everything to everyone costs less than a second phase.
 constexpr size_t kMaxDirectBytes = 32 << 10;
 
 int position_of(int rank, const std::vector<int>& ranks) {

@@ -22,8 +22,9 @@ std::string report(const std::vector<Wait>& waits, double seconds) {
 }
 
 const char kAdvice[] =
-    ". Every rank must make the same calls. Where ranks can differ in their number of backward "
-    "passes, call optimizer.synchronize() before clipping, unscaling or any blocking collective";
+    ". Every rank must make the same calls in the same order. Where ranks can differ in their "
+    "number of backward passes, call optimizer.synchronize() before clipping, unscaling or any "
+    "blocking collective";
 
 }  // namespace
 
@@ -109,7 +110,7 @@ std::string Watchdog::review(const std::vector<Wait>& waits) {
   const std::set<int> stuck = deadlocked_ranks(waits);
   blocked_seconds_.clear();
   if (!stuck.empty()) {
-    throw Fatal(Failure::Other, rank_list({stuck.begin(), stuck.end()}) +
+    throw Fatal(Failure::Other, "deadlock: " + rank_list({stuck.begin(), stuck.end()}) +
                                     " have blocked on different operations for " +
                                     number_text(settings_.timeout_seconds) +
                                     " s (HOROSIGN_TIMEOUT_SECONDS): " + report(waits, 0) + kAdvice);

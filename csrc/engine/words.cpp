@@ -13,7 +13,7 @@ std::string label(const Request& request) {
                                ? "majority_vote"
                                : kKinds[static_cast<int>(request.kind())];
   if (request.count < 0) return kind + " '" + request.name + "'";
-  if (request.name.empty()) return kind + " #" + std::to_string(request.count);
+  if (request.name.empty()) return "unnamed " + kind + " #" + std::to_string(request.count);
   return request.name;
 }
 

@@ -6,7 +6,7 @@
 
 namespace horosign {
 
-// allreduce 'loss', or allreduce #3 for an unnamed one.
+// allreduce 'loss', or unnamed allreduce #3. horosign's own operations bring their whole label.
 std::string label(const Request& request);
 // rank 2 on node7
 std::string rank_on_host(const Settings& settings, int rank);

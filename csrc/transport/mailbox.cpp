@@ -32,18 +32,18 @@ void Mailbox::send(int to, std::string text) {
     frames.append(reinterpret_cast<const char*>(&header), sizeof header).append(text, at, bytes);
   }
   Outgoing& letter = outgoing_.emplace_back(Outgoing{std::move(frames), nullptr});
-  Round round;
+  Phase phase;
   for (size_t at = 0; at < letter.frames.size(); at += kFrameBytes) {
-    round.sends.push_back(
+    phase.sends.push_back(
         {to, letter.frames.data() + at, std::min(kFrameBytes, letter.frames.size() - at)});
   }
   try {
-    letter.transfer = transport_.start(round, 0);
+    letter.transfer = transport_.start(phase, 0);
   } catch (...) {
     outgoing_.pop_back();
     throw;
   }
-  traffic.count(round);
+  traffic.count(phase);
   ++letters_sent;
 }
 

@@ -33,14 +33,14 @@ class MpiTransport final : public Transport {
     library.find(error_string_, "MPI_Error_string");
   }
 
-  std::unique_ptr<Transfer> start(const Round& round, Tag tag) override {
+  std::unique_ptr<Transfer> start(const Phase& phase, Tag tag) override {
     const int mpi_tag = tag == 0 ? 0 : 1 + static_cast<int>((tag - 1) % max_tag_);
     auto requests = std::make_unique<Requests>(*this);
     // Sends go first. A receive may at once tell the peer to start its large message, and its
     // answer to our send would then queue behind that: the link would carry one way at a time.
-    for (const Message& message : round.sends) requests->post(message, mpi_tag, false);
-    for (const Message& message : round.receives) requests->post(message, mpi_tag, true);
-    traffic.count(round);
+    for (const Message& message : phase.sends) requests->post(message, mpi_tag, false);
+    for (const Message& message : phase.receives) requests->post(message, mpi_tag, true);
+    traffic.count(phase);
     return requests;
   }
 

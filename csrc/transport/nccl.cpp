@@ -33,11 +33,11 @@ std::optional<nccl::DataType> nccl_type(DType dtype) {
 }
 
 // Both ends list a pair's messages in the same order, so both cut them at the same places.
-std::vector<Round> slices_of(const Round& round, size_t bytes_each) {
-  std::vector<Round> slices;
-  for (const auto direction : {&Round::sends, &Round::receives}) {
+std::vector<Phase> slices_of(const Phase& phase, size_t bytes_each) {
+  std::vector<Phase> slices;
+  for (const auto direction : {&Phase::sends, &Phase::receives}) {
     std::map<int, size_t> placed;  // By peer.
-    for (const Message& message : round.*direction) {
+    for (const Message& message : phase.*direction) {
       size_t& at = placed[message.peer];
       for (size_t done = 0, bytes; done < message.bytes; done += bytes, at += bytes) {
         bytes = std::min(message.bytes - done, bytes_each - at % bytes_each);
@@ -102,7 +102,7 @@ int NcclTransport::position_of(int rank) const {
   return static_cast<int>(std::lower_bound(ranks_.begin(), ranks_.end(), rank) - ranks_.begin());
 }
 
-nccl::Result NcclTransport::post(const Round& round, nccl::Comm comm) const {
+nccl::Result NcclTransport::post(const Phase& phase, nccl::Comm comm) const {
   api_.require(api_.GroupStart(), "ncclGroupStart");
   // Inside a group nothing has begun that could be waited for.
   const auto posted = [](nccl::Result result) {
@@ -110,12 +110,12 @@ nccl::Result NcclTransport::post(const Round& round, nccl::Comm comm) const {
   };
   // The group must be closed even after a failure, or it would swallow this thread's later calls.
   nccl::Result sent = nccl::kSuccess, received = nccl::kSuccess;
-  for (const Message& message : round.sends) {
+  for (const Message& message : phase.sends) {
     if (sent != nccl::kSuccess) break;
     sent = posted(api_.Send(message.data, message.bytes, nccl::kUint8, position_of(message.peer),
                             comm, stream_.handle));
   }
-  for (const Message& message : round.receives) {
+  for (const Message& message : phase.receives) {
     if (sent != nccl::kSuccess || received != nccl::kSuccess) break;
     received = posted(api_.Recv(message.data, message.bytes, nccl::kUint8,
                                 position_of(message.peer), comm, stream_.handle));
@@ -126,11 +126,11 @@ nccl::Result NcclTransport::post(const Round& round, nccl::Comm comm) const {
   return ended;
 }
 
-std::unique_ptr<Transfer> NcclTransport::start(const Round& round, Tag) {
-  for (const Round& slice : slices_of(round, slice_bytes_each())) {
+std::unique_ptr<Transfer> NcclTransport::start(const Phase& phase, Tag) {
+  for (const Phase& slice : slices_of(phase, slice_bytes_each())) {
     call("ncclGroupEnd", [&](nccl::Comm comm) { return post(slice, comm); });
   }
-  traffic.count(round);
+  traffic.count(phase);
   return std::make_unique<AlreadyDone>();
 }
 

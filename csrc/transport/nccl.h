@@ -33,7 +33,7 @@ class NcclTransport final : public Transport, private Builtins {
   // Runs `job` on the communicator's thread. The one before must have ended.
   std::future<void> queue(std::function<void()> job) { return comm_->start(std::move(job)); }
 
-  std::unique_ptr<Transfer> start(const Round& round, Tag tag) override;
+  std::unique_ptr<Transfer> start(const Phase& phase, Tag tag) override;
   Builtins* builtins() override { return this; }
   void check() override { comm_->check(); }
   // Whether the device has finished a call since this was last asked.
@@ -55,8 +55,8 @@ class NcclTransport final : public Transport, private Builtins {
     return std::max<size_t>(slice_bytes_ / (ranks_.size() - 1), 1);
   }
   void call(const char* name, const std::function<nccl::Result(nccl::Comm)>& function);
-  // Makes one group of the round, and returns what ncclGroupEnd does.
-  nccl::Result post(const Round& round, nccl::Comm comm) const;
+  // Makes one group of the phase, and returns what ncclGroupEnd does.
+  nccl::Result post(const Phase& phase, nccl::Comm comm) const;
 
   nccl::Api api_;
   const GpuStream& stream_;

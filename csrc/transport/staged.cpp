@@ -7,9 +7,9 @@ namespace {
 
 class StagedTransfer final : public Transfer {
  public:
-  StagedTransfer(Transport& host, const GpuStream& stream, Pool& pinned, const Round& round,
+  StagedTransfer(Transport& host, const GpuStream& stream, Pool& pinned, const Phase& phase,
                  Tag tag)
-      : host_(host), stream_(stream), tag_(tag), destinations_(round.receives), staged_(round) {
+      : host_(host), stream_(stream), tag_(tag), destinations_(phase.receives), staged_(phase) {
     // What goes to many peers leaves the device once.
     std::map<std::pair<void*, size_t>, void*> copies;
     for (Message& send : staged_.sends) {
@@ -45,7 +45,7 @@ class StagedTransfer final : public Transfer {
   const GpuStream& stream_;
   Tag tag_;
   std::vector<Message> destinations_;
-  Round staged_;
+  Phase staged_;
   std::vector<Buffer> buffers_;
   std::unique_ptr<Transfer> copied_out_, sending_;
 };
@@ -55,8 +55,8 @@ class StagedTransport final : public Transport {
   StagedTransport(Transport& host, const GpuStream& stream, Pool& pinned)
       : host_(host), stream_(stream), pinned_(pinned) {}
 
-  std::unique_ptr<Transfer> start(const Round& round, Tag tag) override {
-    return std::make_unique<StagedTransfer>(host_, stream_, pinned_, round, tag);
+  std::unique_ptr<Transfer> start(const Phase& phase, Tag tag) override {
+    return std::make_unique<StagedTransfer>(host_, stream_, pinned_, phase, tag);
   }
 
  private:

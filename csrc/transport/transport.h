@@ -22,7 +22,7 @@ struct Message {
 };
 
 // Messages between the same two ranks under the same tag match in the order given.
-struct Round {
+struct Phase {
   std::vector<Message> sends, receives;
 };
 
@@ -32,9 +32,9 @@ using Tag = uint64_t;
 struct Traffic {
   uint64_t bytes_sent = 0, bytes_received = 0;
 
-  void count(const Round& round) {
-    for (const Message& send : round.sends) bytes_sent += send.bytes;
-    for (const Message& receive : round.receives) {
+  void count(const Phase& phase) {
+    for (const Message& send : phase.sends) bytes_sent += send.bytes;
+    for (const Message& receive : phase.receives) {
       if (receive.peer != kAnyPeer) bytes_received += receive.bytes;
     }
   }
@@ -54,7 +54,7 @@ class Transfer {
   virtual bool done() = 0;
 };
 
-// For a round that is empty, or that is wholly on a stream.
+// For a phase that is empty, or that is wholly on a stream.
 class AlreadyDone final : public Transfer {
  public:
   bool done() override { return true; }
@@ -76,7 +76,7 @@ class Transport {
  public:
   virtual ~Transport() = default;
   // Never returns null.
-  virtual std::unique_ptr<Transfer> start(const Round& round, Tag tag) = 0;
+  virtual std::unique_ptr<Transfer> start(const Phase& phase, Tag tag) = 0;
   virtual Builtins* builtins() { return nullptr; }
   // Throws if something failed in the background.
   virtual void check() {}
@@ -89,7 +89,7 @@ class Transport {
 // For a world of one, which needs no library.
 class NoPeers final : public Transport {
  public:
-  std::unique_ptr<Transfer> start(const Round&, Tag) override {
+  std::unique_ptr<Transfer> start(const Phase&, Tag) override {
     throw std::logic_error("a world of one has nobody to exchange with");
   }
 };

@@ -90,15 +90,15 @@ class Mesh::Channel::IncomingLetter final : public Transfer {
   bool has_come_ = false;
 };
 
-std::unique_ptr<Transfer> Mesh::Channel::start(const Round& round, Tag tag) {
-  traffic.count(round);
-  if (tag == 0 && !round.receives.empty()) {
-    if (round.receives.size() > 1 || round.receives[0].peer != kAnyPeer || !round.sends.empty()) {
+std::unique_ptr<Transfer> Mesh::Channel::start(const Phase& phase, Tag tag) {
+  traffic.count(phase);
+  if (tag == 0 && !phase.receives.empty()) {
+    if (phase.receives.size() > 1 || phase.receives[0].peer != kAnyPeer || !phase.sends.empty()) {
       throw std::logic_error("a control message is received alone, and from any rank");
     }
-    return std::make_unique<IncomingLetter>(*this, round.receives[0]);
+    return std::make_unique<IncomingLetter>(*this, phase.receives[0]);
   }
-  Round launched = round;
+  Phase launched = phase;
   for (auto* messages : {&launched.sends, &launched.receives}) {
     for (Message& message : *messages) message.peer = ranks_.at(message.peer);
   }

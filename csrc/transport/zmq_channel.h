@@ -13,7 +13,7 @@ class Mesh::Channel final : public Transport {
       : mesh_(std::move(mesh)), number_(number), ranks_(std::move(ranks)) {}
   ~Channel() override { close(); }
 
-  std::unique_ptr<Transfer> start(const Round& round, Tag tag) override;
+  std::unique_ptr<Transfer> start(const Phase& phase, Tag tag) override;
   void close() override;
 
  private:

@@ -138,14 +138,14 @@ std::optional<std::string> Switchboard::take_letter(uint64_t channel) {
   return letter;
 }
 
-void Switchboard::post(uint64_t channel, const Round& round, Tag tag, size_t& unfinished) {
+void Switchboard::post(uint64_t channel, const Phase& phase, Tag tag, size_t& unfinished) {
   Channel& open = opened(channel);
   const auto piece = [&](const Message& message) {
     unfinished += message.bytes;
     return Streams::Piece{static_cast<char*>(message.data), message.bytes, &unfinished};
   };
   std::map<int, int64_t> grants;
-  for (const Message& message : round.receives) {
+  for (const Message& message : phase.receives) {
     if (message.bytes == 0) continue;
     streams(open, message.peer).receive(tag, piece(message));
     grants[message.peer] += message.bytes;
@@ -154,7 +154,7 @@ void Switchboard::post(uint64_t channel, const Round& round, Tag tag, size_t& un
     const std::string_view body(reinterpret_cast<const char*>(&bytes), sizeof bytes);
     links.send(peer, {Frame::Kind::Grant, channel, tag, body});
   }
-  for (const Message& message : round.sends) {
+  for (const Message& message : phase.sends) {
     if (message.bytes > 0) streams(open, message.peer).send(tag, piece(message));
   }
   feed();

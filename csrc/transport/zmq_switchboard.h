@@ -33,8 +33,8 @@ class Switchboard {
   // Returns a mark for Links::has_sent.
   uint64_t send_letter(uint64_t channel, int to, std::string_view text);
   std::optional<std::string> take_letter(uint64_t channel);
-  // Adds the round's bytes to `unfinished`, and takes them off as they are copied.
-  void post(uint64_t channel, const Round& round, Tag tag, size_t& unfinished);
+  // Adds the phase's bytes to `unfinished`, and takes them off as they are copied.
+  void post(uint64_t channel, const Phase& phase, Tag tag, size_t& unfinished);
   // Throws LinkError with a place in `members` if the channel cannot go on. Unread letters come
   // first: a peer's last one may say that the fault was another's.
   void check(uint64_t channel, const std::vector<int>& members);

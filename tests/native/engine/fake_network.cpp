@@ -9,15 +9,15 @@ namespace horosign::testing {
 
 class FakeNetwork::Posted final : public Transfer {
  public:
-  Posted(FakeNetwork& network, int rank, const Round& round, Tag tag)
+  Posted(FakeNetwork& network, int rank, const Phase& phase, Tag tag)
       : network_(network), rank_(rank) {
     const std::lock_guard lock(network.mutex_);
-    for (const Message& message : round.receives) {
+    for (const Message& message : phase.receives) {
       posts_.push_back(
           std::make_shared<Post>(Post{message.peer, tag, message.data, message.bytes, {}}));
       network.inboxes_[rank].receives.push_back(posts_.back());
     }
-    for (const Message& message : round.sends) {
+    for (const Message& message : phase.sends) {
       CHECK(message.peer != rank && message.bytes > 0);
       auto post = std::make_shared<Post>(Post{rank, tag, message.data, message.bytes, {}});
       network.inboxes_.at(message.peer).sends.push_back(post);
@@ -54,9 +54,9 @@ class FakeNetwork::End final : public Transport {
  public:
   End(FakeNetwork& network, int rank) : network_(network), rank_(rank) {}
 
-  std::unique_ptr<Transfer> start(const Round& round, Tag tag) override {
-    traffic.count(round);
-    return std::make_unique<Posted>(network_, rank_, round, tag);
+  std::unique_ptr<Transfer> start(const Phase& phase, Tag tag) override {
+    traffic.count(phase);
+    return std::make_unique<Posted>(network_, rank_, phase, tag);
   }
 
  private:

@@ -15,9 +15,9 @@ void check_everywhere(GpuTransport transport, const std::vector<Task>& tasks,
   for (int size = 2; size <= 4; ++size) {
     Job(size, transport).run([&](const Rank& rank) {
       run_singly(rank, tasks);
-      const uint64_t rounds = rank.engine.stats().rounds;
+      const uint64_t phases = rank.engine.stats().phases;
       run_together(rank, tasks);
-      CHECK(rank.engine.stats().rounds - rounds < rounds);
+      CHECK(rank.engine.stats().phases - phases < phases);
       for (const std::string& call : nccl_calls) {
         CHECK_THAT((fake_nccl::calls(call) > 0) == (transport == GpuTransport::Nccl), call);
       }
@@ -220,11 +220,11 @@ TEST(a_round_over_nccl_gives_a_transfer_as_any_other_does) {
     NcclTransport nccl(fake_nccl::api(), stream, id, {0, 1}, rank.rank,
                        Settings().nccl_slice_bytes);
     AWAIT(nccl.connected());
-    Round round;
-    (rank.rank ? round.sends
-               : round.receives) = {{1 - rank.rank, device_address(&bytes[rank.rank]), 1}};
+    Phase phase;
+    (rank.rank ? phase.sends
+               : phase.receives) = {{1 - rank.rank, device_address(&bytes[rank.rank]), 1}};
     nccl.queue([&] {
-          const std::unique_ptr<Transfer> transfer = nccl.start(round, 1);
+          const std::unique_ptr<Transfer> transfer = nccl.start(phase, 1);
           CHECK(transfer && transfer->done());
         })
         .get();
@@ -241,7 +241,7 @@ TEST(overlapping_sets_take_any_order_of_submission) {
 }
 
 // Sets with rank 1 are staged. Rank 2 meets a new set, and so comes to the NCCL launch only after
-// the staged one. Rank 0 must not queue its NCCL kernel ahead of the staged second round.
+// the staged one. Rank 0 must not queue its NCCL kernel ahead of the staged second phase.
 TEST(sets_on_nccl_and_staged_sets_share_a_stream) {
   Job job(4);
   job.settings[1].gpu_transport = GpuTransport::Mpi;

@@ -74,7 +74,7 @@ TEST(an_nccl_error_in_a_call_reaches_every_rank) {
     size = 2 + (size + 2) % 3;
   }
   check_failing_call(3, 1, true, "ncclSend", 1);      // In the middle of a group.
-  check_failing_call(3, 1, true, "ncclGroupEnd", 1);  // In the second round.
+  check_failing_call(3, 1, true, "ncclGroupEnd", 1);  // In the second phase.
 }
 
 TEST(ranks_blocked_in_their_first_nccl_call_learn_that_a_peer_has_failed) {
@@ -229,8 +229,8 @@ Abort fault_without_rank_0(bool link_fails) {
     struct Waiting final : Transfer {
       bool done() override { return false; }
     };
-    std::unique_ptr<Transfer> start(const Round& round, Tag) override {
-      if (round.sends.empty()) return std::make_unique<Waiting>();
+    std::unique_ptr<Transfer> start(const Phase& phase, Tag) override {
+      if (phase.sends.empty()) return std::make_unique<Waiting>();
       if (fails) throw LinkError(0, "a process failed");
       return std::make_unique<AlreadyDone>();
     }

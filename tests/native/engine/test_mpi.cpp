@@ -59,9 +59,9 @@ void check_mpi_calls(const std::vector<std::string>& expected) {
 
 TEST(mpi_is_given_every_send_before_any_receive) {
   char data[8];
-  const Round round{{{1, data, 1}, {2, data, 2}}, {{1, data, 3}, {2, data, 4}}};
+  const Phase phase{{{1, data, 1}, {2, data, 2}}, {{1, data, 3}, {2, data, 4}}};
   const auto transport = transport_over_doubles();
-  CHECK(transport->start(round, 1)->done());
+  CHECK(transport->start(phase, 1)->done());
   check_mpi_calls({"send 1 with 1", "send 2 with 2", "receive 3 with 1", "receive 4 with 2"});
 }
 

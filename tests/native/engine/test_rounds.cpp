@@ -186,7 +186,7 @@ TEST(ballots_that_differ_fail_the_round_as_a_mismatch) {
   table.submit(1, Kind::Ballot, 0, 4);
   CHECK(table.closed.empty() && table.answers.size() == 4);
   for (const auto& [id, answer] : table.answers) {
-    CHECK(answer.failure() == Failure::Mismatch && contains(answer.error(), "with shape [4]"));
+    CHECK(answer.failure() == Failure::Mismatch && contains(answer.error(), "with 32 bytes"));
   }
 }
 

@@ -10,12 +10,12 @@ namespace {
 // Its peer never answers.
 class Unanswered final : public Transport {
  public:
-  std::unique_ptr<Transfer> start(const Round&, Tag) override {
-    ++rounds;
+  std::unique_ptr<Transfer> start(const Phase&, Tag) override {
+    ++phases;
     return std::make_unique<Waiting>();
   }
 
-  int rounds = 0;
+  int phases = 0;
 
  private:
   struct Waiting final : Transfer {
@@ -40,7 +40,7 @@ void check_in_flight(int64_t megabytes, int launches) {
     runner.launch({number, sum->request.members, {}}, {sum}, {});
   }
   while (runner.advance()) continue;
-  CHECK_THAT(transport.rounds == launches, std::to_string(transport.rounds) + " have started.");
+  CHECK_THAT(transport.phases == launches, std::to_string(transport.phases) + " have started.");
   // Each takes in the peer's half.
   CHECK(runner.stats().buffer_bytes == static_cast<uint64_t>(launches * bytes / 2));
 }

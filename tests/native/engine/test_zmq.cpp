@@ -66,12 +66,12 @@ void check_awkward_sizes(const Loopback& net) {
   std::deque<std::string> sent[2], received[2];
   std::unique_ptr<Transfer> transfers[2];
   for (const int rank : {0, 1}) {
-    Round round;
+    Phase phase;
     for (const size_t bytes : sizes) {
-      round.sends.push_back(with(1 - rank, sent[rank].emplace_back(noise(bytes, bytes + rank))));
-      round.receives.push_back(with(1 - rank, received[rank].emplace_back(bytes, 0)));
+      phase.sends.push_back(with(1 - rank, sent[rank].emplace_back(noise(bytes, bytes + rank))));
+      phase.receives.push_back(with(1 - rank, received[rank].emplace_back(bytes, 0)));
     }
-    transfers[rank] = ends[rank]->start(round, 7);
+    transfers[rank] = ends[rank]->start(phase, 7);
     check_link(net, rank, 1 - rank);  // So some of rank 0's come early.
   }
   AWAIT(transfers[0]->done() && transfers[1]->done());
