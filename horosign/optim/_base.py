@@ -64,7 +64,7 @@ class Alone:
     def step(
         self,
         optimizer: SignOptimizerBase,
-        blame: Callable[[str], str] = lambda name: name and f"'{name}'",
+        blame: Callable[[str], str] = lambda name: f"'{name}'" if name else "",
         audience: _log.Audience | None = None,
     ) -> None:
         """`blame` words the place of a parameter that is not finite, for the `audience`."""
@@ -102,6 +102,23 @@ class OptimizerBase(torch.optim.Optimizer):
 
     def _check(self, options: dict[str, Any]) -> None:
         """Raise ValueError for a group's options that the rule cannot use."""
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+
+    @overload
+    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
+
+    @_torch.never_compiled
+    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
+        """Take one step."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._take_step()
+        return loss
+
+    def _take_step(self) -> None:
+        raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's, in which the state of a sharded parameter is sharded like it."""
@@ -156,27 +173,15 @@ class SignOptimizerBase(UpdateRule, OptimizerBase):
         super().add_param_group(param_group)
         self._look_at_lr()
 
-    def _before_update(self) -> None:
-        self._look_at_lr()
-
     def _look_at_lr(self) -> None:
         self._has_warned_of_lr = self._has_warned_of_lr or warns_of_lr(self, type(self).__name__)
 
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
-
-    @_torch.never_compiled
-    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
-        """Take one step. Unwrapped, that is the step of a world of one rank."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        self._before_update()
+    def _take_step(self) -> None:
+        """Unwrapped, that is the step of a world of one rank."""
+        self._look_at_lr()
         if self._stand_in is not None:
             self._stand_in()
-            return loss
+            return
         if self._alone is None:
             self._alone = Alone(Parameters(), Skips())
             if (ranks := _log.job().size) > 1:
@@ -185,7 +190,6 @@ class SignOptimizerBase(UpdateRule, OptimizerBase):
                     "gradients alone; wrap it in hs.DistributedOptimizer"
                 )
         self._alone.step(self)
-        return loss
 
 
 class SignOptimizer(SignOptimizerBase, abc.ABC):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -86,6 +86,14 @@ def writing(entries: Sequence[Entry]) -> Iterator[list[int]]:
     _torch.mark_changed(parameters)
 
 
+class _Used(NamedTuple):
+    """Those of a bucket's entries that a step moves."""
+
+    places: list[int]
+    entries: Sequence[Entry]
+    states: list[State]
+
+
 class Bucket:
     def __init__(
         self, entries: Sequence[Entry], rule: UpdateRule, abstain: bool, marks_zeros: bool = False
@@ -147,7 +155,7 @@ class Bucket:
     def fingerprint(
         self, groups: Groups, gradients: Gradients, *, of_last_cast: bool = False
     ) -> tuple[list[object], list[torch.Tensor]]:
-        """Marks that change with anything that a cast reads, and the tensors behind them.
+        """Values that change with anything that a cast reads, and the tensors behind them.
 
         While those are held, no other tensor can get their ids.
         """
@@ -155,19 +163,19 @@ class Bucket:
         if not of_last_cast:
             states = [state or {} for state in map(rule.state.get, self._parameters)]
         read = self._read(gradients, states)
-        marks: list[object] = [state.get("step", 0) for state in states]
-        marks += map(id, read)
+        values: list[object] = [state.get("step", 0) for state in states]
+        values += map(id, read)
         tensors = [tensor for tensor in read if tensor is not None]
         if rule._in_python:
             tensors += self._parameters
-            marks += [repr({**group, "params": None}) for group in groups]
-        marks += map(rule._scalars, groups)
-        marks += map(_torch.version, tensors)
+            values += [repr({**group, "params": None}) for group in groups]
+        values += map(rule._scalars, groups)
+        values += map(_torch.version, tensors)
         try:
-            marks.append(list(map(torch.Tensor.data_ptr, tensors)))
+            values.append(list(map(torch.Tensor.data_ptr, tensors)))
         except RuntimeError:  # A sparse gradient has no address.
-            marks += [tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided]
-        return marks, tensors
+            values += [tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided]
+        return values, tensors
 
     def _take(self, gradients: Gradients) -> None:
         """Hold gradients and state in forms that the kernels can walk."""
@@ -184,11 +192,7 @@ class Bucket:
         for entry, state in zip(self.entries, states, strict=True):
             entry.adopt(state, self._rule.state_names)
             state.setdefault("step", 0)
-            for name in self._rule.state_names:
-                if name in state:
-                    state[name] = entry.conformed(state[name], self._state_dtype, f"the {name}")
-                else:
-                    state[name] = entry.empty(self._state_dtype).zero_()
+            entry.conform_state(state, self._rule.state_names)
         self._forms.learn(self._read(self._gradients, states))
         self._spans_held = [state.get(HELD) for state in states]
 
@@ -231,32 +235,28 @@ class Bucket:
         elif not self._abstain:
             sides = {step: zero_votes_negative(position, voters, int(step)) for step in set(steps)}
             slots["zero_negative"] = list(map(sides.get, steps))
-        for number, name in enumerate(() if rule._in_python else rule.state_names):
-            slots[f"state{number}"] = [state[name].data_ptr() for state in self._states]
+        if not rule._in_python:
+            for number, name in enumerate(rule.state_names):
+                slots[f"state{number}"] = [state[name].data_ptr() for state in self._states]
         self.flags.zero_()
         # For a rule in Python this only looks for NaNs in the gradients, which the rule may hide.
         self._pack(self._grad_dtype, rule._kernel, ballot)
         if rule._in_python:
             directions = [
-                entry.conformed(direction, self._state_dtype, "the direction")
-                for entry, direction in zip(
-                    self.entries, self._call("direction", groups, self.entries), strict=True
-                )
+                entry.conformed(self._call("direction", groups, place), entry.wide, "the direction")
+                for place, entry in enumerate(self.entries)
             ]
             slots["gradient"] = [direction.data_ptr() for direction in directions]
             self._pack(self._state_dtype, Rule.SIGN, ballot)
             slots["gradient"] = 0  # The directions are freed long before the commit.
 
     @torch.no_grad()
-    def _call(self, method: str, groups: Groups, entries: Sequence[Entry]) -> list[Any]:
-        results = []
-        for place in self.places(entries):
-            entry, gradient = self.entries[place], self._gradients[place]
-            if gradient is None:
-                gradient = entry.empty(self._state_dtype).zero_()
-            arguments = gradient.to(self._state_dtype), self._states[place], groups[entry.group]
-            results.append(getattr(self._rule, method)(entry.weight, *arguments))
-        return results
+    def _call(self, method: str, groups: Groups, place: int) -> Any:
+        """A method of a rule in Python, for one entry."""
+        entry, gradient = self.entries[place], self._gradients[place]
+        gradient = entry.empty(entry.wide).zero_() if gradient is None else gradient.to(entry.wide)
+        call = getattr(self._rule, method)
+        return call(entry.weight, gradient, self._states[place], groups[entry.group])
 
     def places(self, entries: Sequence[Entry]) -> list[int]:
         if len(entries) == len(self.entries):
@@ -264,65 +264,59 @@ class Bucket:
         chosen = set(entries)
         return [place for place, entry in enumerate(self.entries) if entry in chosen]
 
-    def _used(self, used: int) -> Sequence[Entry]:
-        return self.entries if used & self.mask == self.mask else select(self.entries, used)
+    def _used(self, mask: int) -> _Used:
+        entries = self.entries if mask & self.mask == self.mask else select(self.entries, mask)
+        places = self.places(entries)
+        return _Used(places, entries, [self._states[place] for place in places])
 
     def commit(self, groups: Groups, verdict: torch.Tensor, used: int) -> None:
         """Store the state behind the last cast, and apply `verdict`, to the `used` parameters."""
-        entries = self._used(used)
-        states = [self._states[place] for place in self.places(entries)]
+        chosen = self._used(used)
         if self._grad_dtype is self.dtype:
-            self._update_in_python(groups, entries, states)
-            self._move(groups, verdict, entries, states, self._rule._kernel)
+            self._update_in_python(groups, chosen)
+            self._move(groups, verdict, chosen, self._rule._kernel)
         else:  # A pass has one dtype, so the state takes one of its own.
-            self._store_state(groups, entries)
-            self._move(groups, verdict, entries, states, Rule.SIGN)
-        self._count_step(states)
+            self._store_state(groups, chosen)
+            self._move(groups, verdict, chosen, Rule.SIGN)
+        self._count_step(chosen.states)
 
-    def _move(
-        self,
-        groups: Groups,
-        verdict: torch.Tensor,
-        entries: Sequence[Entry],
-        states: Sequence[State],
-        rule: Rule,
-    ) -> None:
+    def _move(self, groups: Groups, verdict: torch.Tensor, used: _Used, rule: Rule) -> None:
         """The pass over the weights, which stores the state of `rule` too."""
         self._fill(("lr", "decay"), step_factors(groups))
-        slots = self._slots if entries is self.entries else self._slots[self.places(entries)]
+        slots = self._slots if used.entries is self.entries else self._slots[used.places]
         if self._has_master:
-            slots["master"] = [m.data_ptr() for m in map(Entry.master_in, entries, states)]
-        with writing(entries) as slots["weight"]:
+            masters = map(Entry.master_in, used.entries, used.states)
+            slots["master"] = [master.data_ptr() for master in masters]
+        with writing(used.entries) as addresses:
+            slots["weight"] = addresses
             table = _kernels.table(slots, self.dtype, rule)
             self._kernels.commit(table, _kernels.planes(verdict), _kernels.stream(self.device))
 
     def commit_state(self, groups: Groups, used: int) -> None:
         """The half of `commit` that needs no verdict."""
-        self._count_step(self._store_state(groups, self._used(used)))
+        chosen = self._used(used)
+        self._store_state(groups, chosen)
+        self._count_step(chosen.states)
 
-    def _store_state(self, groups: Groups, entries: Sequence[Entry]) -> list[State]:
-        places = self.places(entries)
-        states, slots = [self._states[place] for place in places], self._slots[places]
+    def _store_state(self, groups: Groups, used: _Used) -> None:
+        slots = self._slots[used.places]
         slots["weight"] = 0
-        self._update_in_python(groups, entries, states)
+        self._update_in_python(groups, used)
         table = _kernels.table(slots, self._grad_dtype, self._rule._kernel)
         self._kernels.commit(table, (0, 0), _kernels.stream(self.device))
-        return states
 
-    def _update_in_python(
-        self, groups: Groups, entries: Sequence[Entry], states: Sequence[State]
-    ) -> None:
+    def _update_in_python(self, groups: Groups, used: _Used) -> None:
         if self._rule._in_python or self._rule._partly_in_python:
-            self._call("update", groups, entries)
-        if self._rule._in_python:
+            for place in used.places:
+                self._call("update", groups, place)
+        if self._rule._in_python:  # As the kernels do, it stores no denormal.
             tiny = torch.finfo(self._state_dtype).tiny
-            for tensor in (state[name] for state in states for name in self._rule.state_names):
-                tensor.masked_fill_(tensor.abs() < tiny, 0)
+            for state, name in itertools.product(used.states, self._rule.state_names):
+                state[name].masked_fill_(state[name].abs() < tiny, 0)
 
     def unpack(self, verdict: torch.Tensor, used: int) -> list[tuple[Entry, torch.Tensor]]:
         """`verdict` as gradients of the `used` parameters, in place of those that were cast."""
-        entries = self._used(used)
-        places = self.places(entries)
+        places, entries, states = self._used(used)
         gradients = [
             self.entries[place].empty(self._grad_dtype)
             if (gradient := self._gradients[place]) is None
@@ -331,13 +325,10 @@ class Bucket:
         ]
         slots = self._slots[places]
         slots["weight"] = [gradient.data_ptr() for gradient in gradients]
-        self._kernels.unpack(
-            _kernels.table(slots, self._grad_dtype),
-            _kernels.planes(verdict),
-            _kernels.stream(self.device),
-        )
+        table = _kernels.table(slots, self._grad_dtype)
+        self._kernels.unpack(table, _kernels.planes(verdict), _kernels.stream(self.device))
         _torch.mark_changed(gradients)
-        self._count_step([self._states[place] for place in places])
+        self._count_step(states)
         return [
             (e, g if g.dtype is e.grad_dtype else g.to(e.grad_dtype))
             for e, g in zip(entries, gradients, strict=True)

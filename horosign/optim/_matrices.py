@@ -12,8 +12,8 @@ from horosign import _torch
 from horosign.optim import _shards
 from horosign.optim._parameters import Entry, Gradients, Groups
 
-# Five rounds of this odd polynomial take every singular value that is not tiny to about 1.
-_ROUNDS, _LINEAR, _CUBIC, _QUINTIC = 5, 3.4445, -4.7750, 2.0315
+# Five iterations of this odd polynomial take every singular value that is not tiny to about 1.
+_ITERATIONS, _LINEAR, _CUBIC, _QUINTIC = 5, 3.4445, -4.7750, 2.0315
 _LEAST_NORM = 1e-7
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -21,14 +21,14 @@ _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _LAYERS = (nn.Linear, nn.MultiheadAttention, *_CONVOLUTIONS, *_TRANSPOSED)
 
 
-def _factor(gram: torch.Tensor, rounds: int) -> torch.Tensor:
-    """What so many rounds multiply a matrix by, found with no product along its longer side.
+def _factor(gram: torch.Tensor, iterations: int) -> torch.Tensor:
+    """What so many iterations multiply a matrix by, found with no product along its longer side.
 
-    Errors in `gram` grow twelvefold in each round, which only fp32 can bear.
+    Errors in `gram` grow twelvefold in each iteration, which only fp32 can bear.
     """
     first = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
     first.diagonal(dim1=1, dim2=2).add_(_LINEAR)
-    return first if rounds == 1 else _factor(first @ gram @ first, rounds - 1) @ first
+    return first if iterations == 1 else _factor(first @ gram @ first, iterations - 1) @ first
 
 
 def _orthogonalised(stack: torch.Tensor) -> torch.Tensor:
@@ -40,8 +40,12 @@ def _orthogonalised(stack: torch.Tensor) -> torch.Tensor:
     is_wide = x.shape[1] == short
     with torch.autocast(x.device.type, enabled=False):
         if 2 * long > 3 * short and _torch.multiplies_exactly(x.device):
-            return _factor(x @ x.mT, _ROUNDS) @ x if is_wide else x @ _factor(x.mT @ x, _ROUNDS)
-        for _ in range(_ROUNDS):
+            return (
+                _factor(x @ x.mT, _ITERATIONS) @ x
+                if is_wide
+                else x @ _factor(x.mT @ x, _ITERATIONS)
+            )
+        for _ in range(_ITERATIONS):
             gram = x @ x.mT if is_wide else x.mT @ x
             factor = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
             x = torch.baddbmm(x, *((factor, x) if is_wide else (x, factor)), beta=_LINEAR)
@@ -91,8 +95,8 @@ def split(groups: Groups, module: nn.Module) -> list[dict[str, Any]]:
 def _hidden_weights(module: nn.Module) -> set[nn.Parameter]:
     layers = [m for m in module.modules() if isinstance(m, _LAYERS) or _is_conv1d(m)]
     output = getattr(module, "get_output_embeddings", lambda: None)()
-    for last in layers[-1:] if output is None else output.modules():
-        layers = [layer for layer in layers if layer is not last]
+    of_output = set(map(id, layers[-1:] if output is None else output.modules()))
+    layers = [layer for layer in layers if id(layer) not in of_output]
     holders = Counter(p for part in module.modules() for p in part.parameters(recurse=False))
     return {
         parameter

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, overload
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.optim.adamw import adamw
 
-from horosign import _log, _torch
+from horosign import _log
 from horosign._kernels import Rule
 from horosign.optim._base import OptimizerBase, Params, SignOptimizerBase, require, require_adams
 from horosign.optim._bucket import State, UpdateRule, step_factors
@@ -16,18 +16,27 @@ from horosign.optim._matrices import directions, split
 from horosign.optim._parameters import Entry, Gradients, Groups, Parameters, select
 from horosign.optim._stacks import places_of_stacks
 
-_Loss = TypeVar("_Loss")
 _MOST_STACKED_ELEMENTS = 1 << 24  # A stack and its products take about four times as many floats.
 
 
 class _MuonBase(OptimizerBase):
     _has_told_split = False
 
-    def _set_up(self, module_or_params: torch.nn.Module | Params, **defaults: Any) -> None:
+    def __init__(
+        self,
+        module_or_params: torch.nn.Module | Params,
+        lr: float | torch.Tensor,
+        momentum: float = 0.9,
+        betas: tuple[float, float] = (0.9, 0.99),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        gain: float = 0.2,
+    ) -> None:
         params = module_or_params
         if isinstance(params, torch.nn.Module):
             params = split([{"params": list(params.parameters())}], params)
-        super().__init__(params, {**defaults, "muon": None})
+        options = {"momentum": momentum, "betas": betas, "eps": eps, "gain": gain, "muon": None}
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, **options})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -68,21 +77,20 @@ class _MuonBase(OptimizerBase):
         """In the first step, by when lazy parameters have their shapes."""
         if self._has_told_split:
             return
-        self._has_told_split, parameters = True, Parameters()
+        self._has_told_split = True
+        parameters = Parameters()
         parameters.refresh(self.param_groups)
         trained = [entry for entry in parameters.entries if entry.parameter.requires_grad]
-        muons, adams = (
-            f"{len(sizes)} tensor(s) of {sum(sizes):,} weights"
-            for is_matrix in (True, False)
-            for sizes in [
-                [entry.whole_numel for entry in trained if bool(entry.matrix) is is_matrix]
-            ]
-        )
-        is_blind = any(e.matrix and self.param_groups[e.group]["muon"] is None for e in trained)
-        _log.say(
-            f"{type(self).__name__} gives Muon's direction to {muons}, and Adam's to {adams}"
-            + "; pass the module, and embeddings and the output layer get Adam's too" * is_blind
-        )
+        matrices = [entry for entry in trained if entry.matrix]
+        rest = [entry for entry in trained if not entry.matrix]
+        text = f"gives Muon's direction to {_counted(matrices)}, and Adam's to {_counted(rest)}"
+        if any(self.param_groups[entry.group]["muon"] is None for entry in matrices):
+            text += "; pass the module, and embeddings and the output layer get Adam's too"
+        _log.say(f"{type(self).__name__} {text}")
+
+
+def _counted(entries: Sequence[Entry]) -> str:
+    return f"{len(entries)} tensor(s) of {sum(entry.whole_numel for entry in entries):,} weights"
 
 
 class Muon(_MuonBase):
@@ -103,55 +111,28 @@ class Muon(_MuonBase):
     state_names = ("exp_avg", "exp_avg_sq")
     _stepped: Parameters | None = None  # Class-level, as torch pickles no other attributes.
 
-    def __init__(
-        self,
-        module_or_params: torch.nn.Module | Params,
-        lr: float | torch.Tensor,
-        momentum: float = 0.9,
-        betas: tuple[float, float] = (0.9, 0.99),
-        eps: float = 1e-8,
-        weight_decay: float = 0.01,
-        gain: float = 0.2,
-    ) -> None:
-        options = {"momentum": momentum, "betas": betas, "eps": eps, "gain": gain}
-        self._set_up(module_or_params, lr=lr, weight_decay=weight_decay, **options)
-
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], _Loss]) -> _Loss: ...
-
-    @_torch.never_compiled
     @torch.no_grad()
-    def step(self, closure: Callable[[], _Loss] | None = None) -> _Loss | None:
-        """Take one step."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+    def _take_step(self) -> None:
         self._tell_split()
         parameters = self._stepped = self._stepped or Parameters()
         parameters.refresh(self.param_groups)
         alike: dict[object, list[Entry]] = {}
         for entry in select(parameters.entries, parameters.with_gradients()):
             entry.require(takes_signs=True)
-            alike.setdefault((entry.matrix or entry.group, entry.device, entry.dtype), []).append(
-                entry
-            )
+            kind = entry.matrix or entry.group, entry.device, entry.dtype
+            alike.setdefault(kind, []).append(entry)
         for entries in alike.values():
-            numel = entries[0].whole_numel
-            most = max(_MOST_STACKED_ELEMENTS // numel, 1) if entries[0].matrix else None
-            for first in range(0, len(entries), most or len(entries)):
-                self._update(entries[first:][:most])
-        return loss
+            at_once = len(entries)
+            if entries[0].matrix:
+                at_once = max(_MOST_STACKED_ELEMENTS // entries[0].whole_numel, 1)
+            for first in range(0, len(entries), at_once):
+                self._update(entries[first : first + at_once])
 
     def _update(self, entries: Sequence[Entry]) -> None:
         dtype = entries[0].wide
         states: list[State] = [self.state[entry.parameter] for entry in entries]
         for entry, state in zip(entries, states, strict=True):
-            for name in self.state_names[: 1 if entry.matrix else 2]:
-                if name not in state:
-                    state[name] = entry.empty(dtype).zero_()
-                state[name] = entry.conformed(state[name], dtype, f"the {name}")
+            entry.conform_state(state, ("exp_avg",) if entry.matrix else self.state_names)
         weights = list(map(Entry.exact_in, entries, states))
         gradients = [
             entry.conformed(gradient, dtype, "the gradient")
@@ -245,12 +226,11 @@ class SignMuon(_MuonBase, SignOptimizerBase):
         weight_decay: float = 0.01,
         gain: float = 0.4,
     ) -> None:
-        options = {"momentum": momentum, "betas": betas, "eps": eps, "gain": gain}
-        self._set_up(module_or_params, lr=lr, weight_decay=weight_decay, **options)
+        super().__init__(module_or_params, lr, momentum, betas, eps, weight_decay, gain)
 
-    def _before_update(self) -> None:
-        super()._before_update()
+    def _take_step(self) -> None:
         self._tell_split()
+        super()._take_step()
 
     def _rule_for(self, entry: Entry) -> UpdateRule:
         return _CarriedDirection(self) if entry.matrix else self

@@ -34,8 +34,8 @@ def rule(policy: Policy, skipped: int, nonfinite: str, zeroed: str = "") -> Ruli
     cause = f"the gradient or new state of {nonfinite or zeroed} holds a NaN or an infinity"
     remedy = "lower the learning rate, or look at the data there"
     if not nonfinite:
-        warning = zeroed and f"{cause}, so the gradients there count as zeros in this step"
-        return Ruling(Action.COMMIT, warning)
+        warning = f"{cause}, so the gradients there count as zeros in this step"
+        return Ruling(Action.COMMIT, warning if zeroed else "")
     if policy == "raise":
         return Ruling(Action.RAISE, f"{cause}; nothing was changed, so {remedy}")
     if policy == "zero" and not zeroed:

@@ -117,18 +117,17 @@ class Entry:
         """Refuse a parameter whose gradient cannot be reduced. A frozen one may be anything."""
         layout, is_real = self.parameter.layout, self.dtype in _kernels.VOTING_DTYPES
         if not is_real and (takes_signs or not self.dtype.is_complex):
-            raise ValueError(
-                f"parameter '{self.name}' is {self.dtype}; use a float of 16, 32 or 64 bits"
-                + ", or average its gradients with one of torch's optimizers"
-                * self.dtype.is_complex
-            )
+            remedy = "use a float of 16, 32 or 64 bits"
+            if self.dtype.is_complex:
+                remedy += ", or average its gradients with one of torch's optimizers"
+            raise ValueError(f"parameter '{self.name}' is {self.dtype}; {remedy}")
         if layout is not torch.strided and (takes_signs or layout is not torch.sparse_coo):
             raise ValueError(f"parameter '{self.name}' is {layout}; make it dense, or freeze it")
 
     def describe(self, with_layout: bool) -> str:
         order = [dim for dim in self.order if self.shape[dim] > 1]
         layout = f" in memory order {order}" if with_layout and order != sorted(order) else ""
-        gradient = f" with {self.grad_dtype} gradients" * (self.grad_dtype != self.dtype)
+        gradient = f" with {self.grad_dtype} gradients" if self.grad_dtype != self.dtype else ""
         return f"{self.dtype} {list(self.shape)} on {self.device.type}{layout}{gradient}"
 
     def conformed(self, tensor: torch.Tensor, dtype: torch.dtype, what: str) -> torch.Tensor:
@@ -151,6 +150,14 @@ class Entry:
         ):
             return tensor
         return self.empty(dtype).copy_(tensor.detach())
+
+    def conform_state(self, state: dict[str, Any], names: Sequence[str]) -> None:
+        """Have its `state` hold a conformed tensor under each name. A new one is of zeros."""
+        for name in names:
+            if name in state:
+                state[name] = self.conformed(state[name], self.wide, f"the {name}")
+            else:
+                state[name] = self.empty(self.wide).zero_()
 
     def master_in(self, state: dict[str, Any]) -> torch.Tensor:
         """The fp32 copy of a 16-bit weight."""
@@ -235,8 +242,9 @@ class Parameters:
                     entry = Entry(parameter, index, number, name or f"parameter.{index}")
                     entry.matrix = _matrix(parameter, group, place) if self._takes_signs else None
                     entries[parameter] = entry
-        for entry in (entry for entry in entries.values() if entry.parameter.requires_grad):
-            entry.require(self._takes_signs)
+        for entry in entries.values():
+            if entry.parameter.requires_grad:
+                entry.require(self._takes_signs)
         self.entries, self._groups, self._lazy = list(entries.values()), _ids(groups), lazy
         self.table = Table(self.entries)
         return True
@@ -259,7 +267,9 @@ def gradients_of(entries: Sequence[Entry], as_zeros: bool = False) -> Gradients:
 
 
 def mask_of(chosen: Sequence[bool]) -> int:
-    return int(b"0" + bytes(chosen[::-1]).translate(b"01".ljust(256)), 2)
+    # As binary digits, the last entry's first. Every step calls it, and a loop would be slower.
+    digits = bytes(chosen[::-1]).translate(bytes.maketrans(b"\0\1", b"01"))
+    return int(b"0" + digits, 2)
 
 
 def select(entries: Iterable[Entry], mask: int) -> list[Entry]:

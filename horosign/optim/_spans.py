@@ -67,7 +67,9 @@ def joined(states: Sequence[State], shape: Sequence[int]) -> State:
         return whole
     order, ordered = held[2:], sorted(states, key=lambda state: state[HELD])
     holders = [state for state in ordered if state[HELD][0] < state[HELD][1]]
-    for name in holders[0].keys() - {"master", "step", HELD} if holders else ():
+    if not holders:
+        return whole
+    for name in holders[0].keys() - {"master", "step", HELD}:
         whole[name] = holders[0][name].clone()
         if len(holders) > 1:
             whole[name] = torch.empty_permuted(shape, order, dtype=whole[name].dtype, device="cpu")
@@ -131,15 +133,14 @@ class SplitBucket(Bucket):
             self.flags.index_copy_(0, self._flagged, own.flags)
 
     def commit(self, groups: Groups, verdict: torch.Tensor, used: int) -> None:
-        entries = self._used(used)
-        states = [self._states[place] for place in self.places(entries)]
+        chosen = self._used(used)
         self.commit_state(groups, used)
-        self._move(groups, verdict, entries, states, Rule.SIGN)
+        self._move(groups, verdict, chosen, Rule.SIGN)
 
     def commit_state(self, groups: Groups, used: int) -> None:
         if self._own is not None and self._own.mask & used:
             self._own.commit_state(groups, used)
-        places = self.places(self._used(used))
+        places = self._used(used).places
         self._count_step([self._states[n] for n in places if not self._spans[n].numel])
 
     def release(self) -> None:

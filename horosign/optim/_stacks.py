@@ -17,7 +17,7 @@ def _looks_like_kernel(shape: torch.Size) -> bool:
 
 
 def _kernels() -> set[int]:
-    """A parameter does not know its layer, so the convolutions themselves have to be found."""
+    """It scans the heap, since an optimizer gets bare parameters, which do not know their layer."""
     kinds = nn.Conv1d, nn.ConvTranspose1d
     layers = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
     # One whose constructor has raised may linger without its attributes.
