@@ -15,7 +15,6 @@ from typing import Any, TypeVar, cast
 import torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_Group = TypeVar("_Group")
 
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -45,7 +44,10 @@ def _is_plain(tensor: Any) -> bool:
 
 
 class Forms:
-    """Knows tensors again by their class, dtype, device, shape, strides and flags, in one call."""
+    """Knows tensors again by their class, dtype, device, shape, strides and flags, in one call.
+
+    It uses a private guard of Dynamo's, as reading those in Python takes five times as long.
+    """
 
     _check: Callable[..., bool] | None = None
     _count = 0
@@ -209,7 +211,10 @@ def sharded_like(like: Any, shard: torch.Tensor) -> torch.Tensor:
 
 @contextlib.contextmanager
 def saving_in_any_group() -> Iterator[None]:
-    """Around `dcp.save`, which in torch 2.6 mistakes its group's first rank for the job's."""
+    """Around `dcp.save`, which in torch 2.6 mistakes its group's first rank for the job's.
+
+    It patches a private class there, since no argument of `dcp.save` sets that rank.
+    """
     saver: Any = importlib.import_module("torch.distributed.checkpoint.state_dict_saver")
     if torch.__version__ >= "2.8":
         yield
@@ -272,8 +277,8 @@ def replace_sparse(target: torch.Tensor, source: torch.Tensor) -> None:
 class Scaling:
     """The GradScaler whose `step` is calling an optimizer, and what it has found.
 
-    It announces itself only by two attributes of the optimizer, and the `found_inf` there is a
-    copy. To lower its scale for another rank's overflow, the scaler itself is taken from the stack.
+    Its scale must fall for another rank's overflow too, so it is taken from the stack: the
+    `found_inf` that it hands over is a copy, and the `grad_scaler` keyword is deprecated.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
@@ -330,66 +335,6 @@ def frame_never_compiled(function: _Function) -> _Function:
     return cast(_Function, torch._disable_dynamo(function, False))  # type: ignore[attr-defined]
 
 
-def with_torchs_aliases(group: type[_Group]) -> type[_Group]:
-    """Give a `ProcessGroup` class the private and the older names by which torch calls it."""
-    aliases = {
-        "_allgather_base": "all_gather_single",
-        "_reduce_scatter_base": "reduce_scatter_single",
-        "_get_sequence_number_for_group": "count_calls",
-        "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
-        "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
-        "alltoall_base": "all_to_all_single",
-    }
-    for alias, name in aliases.items():
-        setattr(group, alias, getattr(group, name))
-    return group
-
-
-def choose_backends(
-    choose: Callable[[Sequence[int], str, Any], tuple[str, Any] | None], otherwise: str
-) -> None:
-    """Let `choose` replace the back end and the store of each new group, given its ranks.
-
-    Where it gives None, the group takes the back end `otherwise`, and none of the other's options.
-    torch has no hook for this, and Lightning asks for Gloo by name in every `prepare_data`.
-    """
-    c10d: Any = torch.distributed.distributed_c10d
-    stock = c10d._new_process_group_helper
-
-    def make(
-        size: int, rank: int, ranks: Sequence[int], backend: str, store: Any, *args: Any, **how: Any
-    ) -> Any:
-        if (chosen := choose(ranks, backend, store)) is None:
-            chosen, how = (otherwise, store), how | {"backend_options": None, "device_id": None}
-        return stock(size, rank, ranks, *chosen, *args, **how)
-
-    c10d._new_process_group_helper = make
-
-
 def count_groups() -> int:
     """How many of torch.distributed's this process is in."""
     return len(torch.distributed.distributed_c10d._world.pg_map)
-
-
-def code_objects(
-    kind: type[_Group],
-    dumps: Callable[[_Group, object], bytes],
-    loads: Callable[[_Group, bytes], object],
-) -> None:
-    """In groups of this `kind`, have torch's object collectives use these in place of pickle."""
-    c10d: Any = torch.distributed.distributed_c10d
-    stock_dumps, stock_loads = c10d._object_to_tensor, c10d._tensor_to_object
-
-    def to_tensor(value: object, device: Any, group: Any) -> Any:
-        if not isinstance(own := group or torch.distributed.group.WORLD, kind):
-            return stock_dumps(value, device, group)
-        data = torch.frombuffer(bytearray(dumps(own, value)), dtype=torch.uint8)
-        # A copy, since torch goes on to resize it.
-        return data.to(device, copy=True), torch.tensor([len(data)], device=device)
-
-    def to_object(tensor: torch.Tensor, size: Any, group: Any) -> object:
-        if not isinstance(own := group or torch.distributed.group.WORLD, kind):
-            return stock_loads(tensor, size, group)
-        return loads(own, tensor[: int(size)].cpu().numpy().tobytes())
-
-    c10d._object_to_tensor, c10d._tensor_to_object = to_tensor, to_object

@@ -16,7 +16,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from horosign import _torch
 from horosign._backend import operations
 from horosign._backend.operations import Call, Started, Tensors
 from horosign._backend.work import Work
@@ -43,7 +42,6 @@ def _op(options: Any) -> str:
     return "SUM" if options is None else str(options.reduceOp.op.name)
 
 
-@_torch.with_torchs_aliases
 class Group(_ProcessGroup):  # type: ignore[misc]
     def __init__(self, ranks: Sequence[int], position: int, name: str) -> None:
         """`ranks` are the job's, in the group's order."""
@@ -68,7 +66,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
     def group_desc(self) -> str:
         return NAME
 
-    def count_calls(self) -> int:
+    def _get_sequence_number_for_group(self) -> int:
         return self._calls
 
     def session(self) -> Session:
@@ -110,7 +108,9 @@ class Group(_ProcessGroup):  # type: ignore[misc]
     def _write_until(self, last: Work) -> None:
         """Scripts count on a barrier, or any later collective, to have ended the earlier ones."""
         works = self._unwritten_works()
-        for work in works[: works.index(last) + 1] if last in works else ():
+        if last not in works:
+            return
+        for work in works[: works.index(last) + 1]:
             with self._lock:
                 if work in self._unwritten:
                     self._unwritten.remove(work)
@@ -270,3 +270,10 @@ class Group(_ProcessGroup):  # type: ignore[misc]
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         raise self._call("recv").refusal("needs the sender on horosign's back end; pass src")
+
+    # The private and the older names by which torch calls these.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single

@@ -7,17 +7,16 @@ import functools
 import os
 import socket
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import init_process_group
 
-from horosign import _torch
-from horosign._backend import objects
+from horosign._backend import patches
 from horosign._backend.group import NAME, Group
 from horosign._job.reports import share
 from horosign._job.session import Members, Session, current
+from horosign._job.store import tcp_store
 
 _LOOPBACK = "127.0.0.1"
 _keeps_gloo = False
@@ -65,8 +64,8 @@ def group_inside_a_host(ranks: Sequence[int], backend: str) -> Any:
 @functools.cache
 def _register() -> None:
     dist.Backend.register_backend(NAME, _make, extended_api=True, devices=["cpu", "cuda"])
-    _torch.choose_backends(_choose, NAME)
-    _torch.code_objects(Group, objects.dumps, objects.loads)
+    patches.choose_backends(_choose)
+    patches.pack_objects_as_horosign()
 
 
 def _make(options: Any, _: object) -> Group:
@@ -93,21 +92,11 @@ def _choose(ranks: Sequence[int], backend: str, store: Any) -> tuple[str, Any] |
 
 def _store_on_loopback(job: Session, ranks: Sequence[int]) -> Any:
     """The first of the `ranks` serves it. They all call this."""
-    connect = functools.partial(
-        dist.TCPStore,  # type: ignore[attr-defined]
-        _LOOPBACK,
-        timeout=timedelta(seconds=job.settings.timeout_seconds),
-        wait_for_workers=False,
-    )
-    server = None
-    if job.rank == ranks[0]:
-        listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
-        server = connect(
-            listener.getsockname()[1],
-            is_master=True,
-            master_listen_fd=listener.detach(),
-            use_libuv=_torch.LIBUV_TAKES_SOCKETS,
-        )
-    label, port = "the store of a group inside a host", server and server.port
-    reports = share(job, Members.of(ranks, job.rank), label, port)
-    return server or connect(reports[0].content)
+    seconds, members = job.settings.timeout_seconds, Members.of(ranks, job.rank)
+    label = "torch.distributed.new_group inside a host"
+    if job.rank != ranks[0]:
+        return tcp_store(_LOOPBACK, share(job, members, label, None)[0].content, seconds)
+    listener = socket.create_server((_LOOPBACK, 0), backlog=socket.SOMAXCONN)
+    server = tcp_store(_LOOPBACK, listener.getsockname()[1], seconds, listener)
+    share(job, members, label, server.port)
+    return server

@@ -101,7 +101,9 @@ def quick_checksum(tensors: Iterable[torch.Tensor | None]) -> str:
     """One for all, at the speed of memory. It misses only changes that cancel within a column."""
     totals: dict[torch.device, torch.Tensor] = {}
     for number, tensor in enumerate(tensors):
-        for words in map(_words, () if tensor is None else _dense_parts(tensor)):
+        if tensor is None:
+            continue
+        for words in map(_words, _dense_parts(tensor)):
             if (total := totals.get(words.device)) is None:
                 # Wider than a word, or the sign bits of two negated tensors would cancel.
                 total = totals[words.device] = words.new_zeros(_COLUMNS, dtype=torch.int64)

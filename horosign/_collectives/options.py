@@ -17,7 +17,7 @@ OP_NAMES = ("Average", "Sum", "Adasum", "Min", "Max", "Product", "MajorityVote")
 
 Exchange = Literal["auto", "allgather", "sharded"]
 
-# Up to this much, sending the whole ballot to everyone costs less than a second round.
+# Up to this much, sending the whole ballot to everyone costs less than a second phase.
 _MAX_ALLGATHER_BYTES = 4096
 # Under local steps a shard's owner rounds again, which costs loss, and keeps two bytes a weight.
 MAX_RANKS_TO_GATHER_DISTANCES = 5

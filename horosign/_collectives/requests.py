@@ -21,6 +21,7 @@ from horosign._job.session import Kind, Name, Pending, once_copied
 
 Tensors = Sequence[torch.Tensor]
 Splits = torch.Tensor | Sequence[int] | None
+_Setup = Callable[[_core.Operation], None]
 
 
 class Reduce(NamedTuple):
@@ -38,10 +39,17 @@ class _Call:
     """Checked tensors, as contiguous `inputs` on the device where the engine will work."""
 
     def __init__(
-        self, kind: Kind, tensors: Tensors, name: Name, process_set: ProcessSet, wake: bool
+        self,
+        kind: Kind,
+        tensors: Tensors,
+        name: Name,
+        process_set: ProcessSet,
+        wake: bool,
+        quiet: bool = False,
     ) -> None:
         self.session, self.members = resolve(process_set)
-        self.kind, self.tensors, self.name, self.wake = kind, tensors, name, wake
+        self.kind, self.tensors, self.name = kind, tensors, name
+        self.wake, self.quiet = wake, quiet
         if not tensors:
             raise self.error("has no tensors; pass at least one")
         for tensor in tensors:
@@ -96,7 +104,7 @@ class _Call:
     def submit(
         self,
         outputs: Tensors,
-        setup: Callable[[_core.Operation], None] | None,
+        setup: _Setup | None,
         finish: Callable[[_core.Operation], Any],
         also_held: object = None,
     ) -> Pending:
@@ -115,12 +123,11 @@ class _Call:
             held=(held, also_held),
             setup=setup,
             finish=finish,
+            quiet=self.quiet,
             wake=self.wake,
         )
 
-    def into(
-        self, outputs: Tensors, in_place: bool, setup: Callable[[_core.Operation], None]
-    ) -> Pending:
+    def into(self, outputs: Tensors, in_place: bool, setup: _Setup) -> Pending:
         """Submit an operation whose result is `outputs`, or the given tensors if `in_place`."""
 
         def finish(_: _core.Operation) -> Any:
@@ -137,7 +144,7 @@ class _Call:
 
         return self.submit(outputs, setup, finish)
 
-    def gathered(self, setup: Callable[[_core.Operation], None] | None = None) -> Pending:
+    def gathered(self, setup: _Setup | None = None) -> Pending:
         """Submit an operation whose results the engine makes, once it knows their rows."""
 
         def finish(operation: _core.Operation) -> Any:
@@ -159,7 +166,7 @@ class _Call:
     def _copying(self, result: object) -> Any:
         return once_copied(result, self.device, self.given_device)
 
-    def reducing(self, how: Reduce) -> Callable[[_core.Operation], None]:
+    def reducing(self, how: Reduce) -> _Setup:
         prescale, postscale = float(how.prescale), float(how.postscale)
         if not math.isfinite(prescale) or not math.isfinite(postscale):
             raise self.error(f"has the factors {prescale} and {postscale}; both must be finite")
@@ -176,23 +183,16 @@ def allreduce(
     wake: bool = True,
     quiet: bool = False,
 ) -> Pending:
-    """Gives the list of results. A `quiet` one, which peers may never match, is no stall."""
+    """Gives the list of results."""
     if how.op == MajorityVote:
         if how.prescale != 1 or how.postscale != 1:
             raise ValueError("a MajorityVote takes no prescale_factor or postscale_factor")
         return vote(tensors, name, process_set, in_place=in_place, wake=wake)
-    call = _Call(Kind.ALLREDUCE, tensors, name, process_set, wake)
-    reducing = call.reducing(how)
-
-    def setup(operation: _core.Operation) -> None:
-        reducing(operation)
-        if quiet:
-            operation.set_quiet()
-
-    return _reduced(call, in_place, setup)
+    call = _Call(Kind.ALLREDUCE, tensors, name, process_set, wake, quiet)
+    return _reduced(call, in_place, call.reducing(how))
 
 
-def _reduced(call: _Call, in_place: bool, setup: Callable[[_core.Operation], None]) -> Pending:
+def _reduced(call: _Call, in_place: bool, setup: _Setup) -> Pending:
     if in_place and len(call.inputs) > 1:
         call.copy_overlapping_inputs()
     outputs = call.inputs if in_place else [call.empty(tensor) for tensor in call.inputs]
@@ -256,11 +256,10 @@ def exchange(
         carries = carry and (carry[0].data_ptr(), carry[1].data_ptr())
         operation.set_exchange(sharded, len(ballot) == 2)
         operation.set_bits(ballot.shape[1], *planes, carries)
-        operation.set_quiet()
 
     held, device = (ballot, verdict, carry), ballot.device
     return session.submit(
-        Kind.CAST, members, name, device=device, held=held, setup=setup, wake=wake
+        Kind.CAST, members, name, device=device, held=held, setup=setup, quiet=True, wake=wake
     )
 
 
@@ -281,14 +280,12 @@ def mean(
     Those are all ranks', or only one if they are floats, or if this rank has the `remainder` of a
     shard. If it `is_optional` on all ranks, nothing is sent, and it gives `NOT_NEEDED`.
     """
-    call = _Call(Kind.MEAN, [ballot], name, process_set, wake=True)
+    call = _Call(Kind.MEAN, [ballot], name, process_set, wake=True, quiet=quiet)
     gathers = remainder is None and not ballot.is_floating_point()
     output = call.empty(ballot, (call.members.size if gathers else 1, *ballot.shape))
 
     def setup(operation: _core.Operation) -> None:
         operation.set_mean(is_optional, None if remainder is None else remainder.data_ptr())
-        if quiet:
-            operation.set_quiet()
 
     def finish(operation: _core.Operation) -> object:
         return NOT_NEEDED if is_optional and operation.is_discarded() else output

@@ -19,7 +19,7 @@ class Alone:
 
     rank, size = 0, 1
     survives_deaths = explains_deaths = True  # There is nobody to lose.
-    trusts_peers = True
+    trusts_peers = allows_mpi4py = True
 
     def connect(self, comm: Intracomm | Sequence[int] | None, settings: Settings) -> Alone:
         listed_ranks(comm, self.rank, self.size)

@@ -21,6 +21,7 @@ class Bootstrap(Protocol):
     rank: int
     size: int
     survives_deaths: bool  # Whether the launcher lets the others live when a rank dies.
+    allows_mpi4py: bool  # Whether MPI sees these ranks, and a script may call it beside the engine.
 
     def connect(self, comm: Intracomm | Sequence[int] | None, settings: Settings) -> Group:
         """A new group of the ranks that `init` was given, or of all that live. They all call it."""

@@ -76,8 +76,3 @@ def chosen() -> Bootstrap:
 
 def is_zeromq() -> bool:
     return isinstance(_chosen, ZmqBootstrap)
-
-
-def allows_mpi4py() -> bool:
-    """Whether MPI sees the job's ranks, and the script may call it while the engine runs."""
-    return _chosen is _ALONE or mpi.serves_all_threads()

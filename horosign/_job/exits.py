@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import inspect
 import io
 import os
 import socket
@@ -11,7 +12,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from types import CodeType, TracebackType
+from types import TracebackType
 from typing import NoReturn
 
 from horosign import _core, _log
@@ -25,28 +26,27 @@ _GRACE_SECONDS = 1.0
 # MPI takes about this long to start even if no rank is late.
 _START_SECONDS = 2.0
 
-_bootstrap: Bootstrap | None = None
-_watch: _Watch | None = None
+_hooks: _ExitHooks | None = None
 
 
-class _Watch:
+class _ExitHooks:
     """Tells the ways of ending apart. A forked child inherits its hooks, which then do nothing."""
 
     def __init__(
         self, bootstrap: Bootstrap, leave: Callable[[], None], abandon: Callable[[], None]
     ) -> None:
-        self._bootstrap, self._leave, self._abandon = bootstrap, leave, abandon
+        self.bootstrap, self._leave, self._abandon = bootstrap, leave, abandon
         self._pid = os.getpid()
-        self._script = _outermost_code()
         self.has_failed = False
         self._earlier_hook, sys.excepthook = sys.excepthook, self._on_exception
         atexit.register(self._at_exit)
         if bootstrap.size > 1:
+            # This patches SystemExit, as no hook of Python's is told the status of an exit.
             _core.on_system_exit(self._on_system_exit)
 
     @property
     def _has_peers(self) -> bool:
-        return self._bootstrap.size > 1 and os.getpid() == self._pid
+        return self.bootstrap.size > 1 and os.getpid() == self._pid
 
     def _on_exception(
         self, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
@@ -64,30 +64,34 @@ class _Watch:
     def _on_system_exit(self, code: object) -> None:
         if (status := exit_status(code)) and self._has_peers:
             self.has_failed = True
-            self._bootstrap.abandon(status)
+            self.bootstrap.abandon(status)
 
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
         if self.has_failed:
             self._abandon()
-            if not self._bootstrap.survives_deaths:
+            if not self.bootstrap.survives_deaths:
                 time.sleep(_GRACE_SECONDS)
             return
-        # The script may have replaced the excepthook. pytest and consoles set these names too,
-        # but for exceptions that they have caught on the way.
-        traceback: TracebackType | None = getattr(sys, "last_traceback", None)
-        if traceback and traceback.tb_frame.f_code is self._script and sys.last_value is not None:
-            self._end_job_for(sys.last_value)
+        # The script may have replaced the excepthook.
+        if (error := _uncaught_error()) is not None:
+            self._end_job_for(error)
         self._leave()
-        self._bootstrap.close()
+        self.bootstrap.close()
 
 
-def _outermost_code() -> CodeType | None:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame and frame.f_back:
-        frame = frame.f_back
-    return frame.f_code if frame else None
+def _uncaught_error() -> BaseException | None:
+    """The one that has ended the script.
+
+    pytest and consoles also set `sys.last_value`, but for an error that they have caught. Its
+    traceback then starts in a frame that has a caller, or in a coroutine's, which forgets its own.
+    """
+    traceback: TracebackType | None = getattr(sys, "last_traceback", None)
+    if traceback is None or traceback.tb_frame.f_back is not None:
+        return None
+    resumable = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+    return None if traceback.tb_frame.f_code.co_flags & resumable else sys.last_value
 
 
 def exit_status(code: object) -> int:
@@ -96,7 +100,7 @@ def exit_status(code: object) -> int:
 
 
 def is_watching(bootstrap: Bootstrap) -> bool:
-    return _bootstrap is bootstrap
+    return _hooks is not None and _hooks.bootstrap is bootstrap
 
 
 def watch(bootstrap: Bootstrap, leave: Callable[[], None], abandon: Callable[[], None]) -> None:
@@ -104,9 +108,8 @@ def watch(bootstrap: Bootstrap, leave: Callable[[], None], abandon: Callable[[],
 
     An uncaught exception ends the job.
     """
-    global _bootstrap, _watch
-    _bootstrap = bootstrap
-    _watch = _Watch(bootstrap, leave, abandon)
+    global _hooks
+    _hooks = _ExitHooks(bootstrap, leave, abandon)
 
 
 def _fatal_line(rank: int, error: BaseException) -> str:
@@ -121,19 +124,19 @@ def is_failing() -> bool:
     is_raised = (
         bool(exit_status(error.code)) if isinstance(error, SystemExit) else error is not None
     )
-    return is_raised or (_watch is not None and _watch.has_failed)
+    return is_raised or (_hooks is not None and _hooks.has_failed)
 
 
 def end_job(error: BaseException) -> NoReturn:
     """Exiting in good order would wait for ranks that wait for this one."""
-    assert _bootstrap is not None
+    assert _hooks is not None
     try:
         sys.stdout.flush()
-        sys.stderr.write(_fatal_line(_bootstrap.rank, error))
+        sys.stderr.write(_fatal_line(_hooks.bootstrap.rank, error))
         sys.stderr.flush()
         time.sleep(0.2)  # MPICH's mpirun drops the output that it has not read by an abort.
     finally:
-        _bootstrap.abort(f"{type(error).__name__}: {error}")
+        _hooks.bootstrap.abort(f"{type(error).__name__}: {error}")
 
 
 @contextlib.contextmanager

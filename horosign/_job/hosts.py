@@ -61,15 +61,17 @@ class Hosts(NamedTuple):
 
 
 class Subset(enum.Enum):
-    HOST = enum.auto()  # The ranks of this host.
-    LEADERS = enum.auto()  # The first rank of each host.
-    CROSS = enum.auto()  # The rank of each host that has this one's place.
+    """The values are the sets' ids. HOST's is lowest, so a host's mean precedes what leaves it."""
+
+    HOST = -3  # The ranks of this host.
+    LEADERS = -2  # The first rank of each host.
+    CROSS = -1  # The rank of each host that has this one's place.
 
 
 def _inner(session: Session, ranks: list[int]) -> Session:
     """An engine of the host's own, so that what stays inside it asks no sequencer outside."""
     if session.inner is None:
-        label = "the start of this host's engine"
+        label = 'the setup of voters="hosts" on this host'
         reports = share(session, Members.of(ranks, session.rank), label, None)
         if absent := sorted(set(ranks) - set(reports[0].ranks)):
             raise HorosignError(
@@ -98,8 +100,7 @@ class _Derived(ProcessSet):
         else:
             place = hosts.place if self._subset is Subset.CROSS else 0
             ranks = sorted(own[place] for own in hosts.ranks)
-        # Below all others, so that a host has its mean before anything leaves it.
-        self.process_set_id, self.ranks = self._subset.value - len(Subset) - 1, ranks
+        self.process_set_id, self.ranks = self._subset.value, ranks
         scope = " inside a host" if self._subset is Subset.HOST else " between hosts"
         self._members = Members.of(ranks, session.rank, scope) if session.rank in ranks else None
         self._followed = members

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Literal
 from horosign import _core, _log
 from horosign._errors import HorosignError, MismatchError
 from horosign._job import choice, exits, session, stats
-from horosign._job.bootstrap import Bootstrap, Group
+from horosign._job.bootstrap import Group
 from horosign._job.process_sets import ProcessSet, register_at_init, unregister_all
 from horosign._job.session import Session
 from horosign._job.settings import Settings, read_settings
@@ -52,8 +52,7 @@ def init(
     with _lock:
         if is_initialized():
             return
-        if session.forked:
-            session.current()
+        session.refuse_forked_child()
         sets = [] if process_sets is None or process_sets == "dynamic" else list(process_sets)
         if not all(isinstance(process_set, ProcessSet) for process_set in sets):
             raise ValueError('process_sets must be a list of ProcessSet objects, or "dynamic"')
@@ -68,8 +67,7 @@ def init_provisionally() -> None:
     if session.active is not None:
         return
     with _lock:
-        if session.forked:
-            session.current()
+        session.refuse_forked_child()
         if session.active is None:
             # The trace and the report are those of the script's own session.
             settings = read_settings(os.environ)
@@ -82,17 +80,12 @@ def _connect(
 ) -> None:
     shutdown()  # The last one may have been provisional, or interrupted.
     with exits.stall_checks_of_init(settings):
-        bootstrap = _start(settings)
+        bootstrap = choice.start(settings, _leave)
+        if not exits.is_watching(bootstrap):
+            exits.watch(bootstrap, _leave, _abandon)
+            os.register_at_fork(after_in_child=_in_child)
         close_last_session()
         open_session(bootstrap.connect(comm, settings), process_sets, settings)
-
-
-def _start(settings: Settings) -> Bootstrap:
-    bootstrap = choice.start(settings, _leave)
-    if not exits.is_watching(bootstrap):
-        exits.watch(bootstrap, _leave, _abandon)
-        os.register_at_fork(after_in_child=_in_child)
-    return bootstrap
 
 
 def open_session(group: Group, process_sets: Sequence[ProcessSet], settings: Settings) -> None:
@@ -177,7 +170,7 @@ def _leave() -> None:
     try:
         shutdown()
         if (last := _last) is not None:
-            _outwait(last)
+            _wait_for_all_to_leave(last)
         fault: BaseException | None = close_last_session()
         if last is not None and choice.chosen().survives_deaths and last.dead_ranks():
             fault = None  # This rank has done its part; the launcher counts how many have.
@@ -187,8 +180,8 @@ def _leave() -> None:
         exits.end_job(fault)
 
 
-def _outwait(last: Session) -> None:
-    """Wait for all to leave. The script has succeeded, so a forgotten alarm must not fail it."""
+def _wait_for_all_to_leave(last: Session) -> None:
+    """The script has succeeded, so a forgotten alarm must not fail it."""
     while True:
         try:
             return last.engine.close()

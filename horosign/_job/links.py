@@ -14,7 +14,7 @@ from horosign import _core
 from horosign._errors import HorosignError, MismatchError, RankLostError
 from horosign._job import addresses
 from horosign._job.addresses import Endpoint
-from horosign._job.quorum import Standing
+from horosign._job.quorum import Membership
 from horosign._job.settings import SECRET, Settings
 from horosign._job.store import Store
 
@@ -44,7 +44,7 @@ class Links(NamedTuple):
     own: Presence
     peers: list[Endpoint]  # As this rank reaches them.
     trusts_peers: bool  # Whether they have shown the secret, or are all on this host.
-    standing: Standing  # By the ranks of the mesh.
+    membership: Membership  # By the ranks of the mesh.
 
 
 def connect(store: Store, ranks: Sequence[int], settings: Settings) -> Links:
@@ -79,9 +79,8 @@ def connect(store: Store, ranks: Sequence[int], settings: Settings) -> Links:
         raise
     # A stranger can claim this host's name in the store, but cannot listen at its address.
     is_one_host = set(everyone) == {own} and all(addresses.is_ours(peer.host) for peer in peers)
-    return Links(
-        mesh, own, peers, SECRET in os.environ or is_one_host, Standing([*range(len(ranks))])
-    )
+    trusts_peers = SECRET in os.environ or is_one_host
+    return Links(mesh, own, peers, trusts_peers, Membership(list(range(len(ranks)))))
 
 
 def _refuse_public_links(
@@ -164,8 +163,9 @@ def _listen(
     if settings.address:
         outer_host = addresses.resolved(settings.address, prefers_ipv6=":" in host)
     mesh = _core.Mesh(library, host, settings.ports, _keys(job))
-    shift = settings.outer_port and settings.outer_port - settings.ports[0]
-    port, has_secret = mesh.port(), "yes" if SECRET in os.environ else ""
+    port = mesh.port()
+    shift = settings.outer_port - settings.ports[0] if settings.outer_port else 0
+    has_secret = "yes" if SECRET in os.environ else ""
     return mesh, Listener(host, str(port), outer_host, str(port + shift), has_secret)
 
 

@@ -114,8 +114,10 @@ def register_at_init(group: Group, given: Sequence[ProcessSet]) -> None:
         [(is_comm, tuple(ranks)) for is_comm, ranks in theirs]
         for theirs in group.exchange([listed(process_set) for process_set in process_sets])
     ]
-    for rank, theirs in enumerate(everyones):
-        if [made or ranks for made, ranks in theirs] != [m or r for m, r in everyones[0]]:
+    # A communicator has other ranks on each side of a split, so only lists are compared.
+    lists = [[None if is_comm else ranks for is_comm, ranks in theirs] for theirs in everyones]
+    for rank, theirs in enumerate(lists):
+        if theirs != lists[0]:
             raise MismatchError(f"rank {rank} gave init() other process_sets than rank 0 did")
     global_process_set._register(0, range(group.size), group.rank)
     for index, process_set in enumerate(process_sets):
@@ -145,7 +147,8 @@ def unregister_all() -> None:
 
 def _agree(call: str, ranks: object) -> Session:
     session = current()
-    if text := difference(session, session.everyone, "a change of process sets", {call: ranks}):
+    label = "add_process_set() or remove_process_set()"
+    if text := difference(session, session.everyone, label, {call: ranks}):
         raise MismatchError(f"{text}; all ranks must add and remove the same sets in one order")
     return session
 

@@ -58,7 +58,7 @@ def is_homogeneous() -> bool:
 def mpi_threads_supported() -> bool:
     """Whether a script may use mpi4py while the engine runs. False over ZeroMQ."""
     session.current()
-    return choice.allows_mpi4py()
+    return choice.chosen().allows_mpi4py
 
 
 def nccl_built() -> int:

@@ -49,12 +49,12 @@ def post(
 
     def setup(operation: _core.Operation) -> None:
         operation.set_report(text)
-        if quiet:
-            operation.set_quiet()
         if awaits_joined:
             operation.set_awaits_joined()
 
-    return session.submit(Kind.BARRIER, members, name, setup=setup, finish=read_reports, wake=wake)
+    return session.submit(
+        Kind.BARRIER, members, name, setup=setup, finish=read_reports, quiet=quiet, wake=wake
+    )
 
 
 def share(session: Session, members: Members, label: str, content: object) -> list[Report[Any]]:

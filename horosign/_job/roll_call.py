@@ -14,7 +14,6 @@ from collections.abc import Sequence
 
 from horosign import _core
 from horosign._job.links import Links
-from horosign._job.processes import has_ended
 from horosign._job.quorum import has_quorum
 
 # For the last word of a rank that has been dropped while its link to this one still works.
@@ -64,8 +63,7 @@ class RollCall:
         return sorted(found)
 
     def _is_proven_gone(self, member: int) -> bool:
-        pid = self._links.standing.neighbours.get(member)
-        return self._mesh.has_closed(member) or (pid is not None and has_ended(pid))
+        return self._mesh.has_closed(member) or self._links.membership.has_ended_here(member)
 
     def _answer(self, member: int, deadline: float) -> list[int] | None:
         if member not in self._answers:

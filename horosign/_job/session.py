@@ -103,35 +103,20 @@ def once_copied(result: object, *devices: torch.device) -> Any:
     return Copying(result, events) if events else result
 
 
+@dataclasses.dataclass(slots=True, eq=False, repr=False)
 class Pending:
     """An operation in flight. It holds the memory that the engine uses."""
 
-    __slots__ = (
-        "copies",
-        "count",
-        "ended",
-        "error",
-        "finish",
-        "held",
-        "key",
-        "operation",
-        "result",
-        "session",
-    )
-
-    def __init__(
-        self, session: Session, operation: _core.Operation, key: object, count: int | None
-    ) -> None:
-        self.session = session
-        self.operation: _core.Operation | None = operation
-        self.key = key
-        self.count = count  # Of the uses of `key` before this one. None for a name.
-        self.held: object = None
-        self.finish: Callable[[_core.Operation], Any] | None = None
-        self.ended = False
-        self.result: Any = None
-        self.error: Exception | None = None
-        self.copies: Sequence[torch.cuda.Event] = ()
+    session: Session
+    operation: _core.Operation | None
+    key: object
+    count: int | None  # Of the uses of `key` before this one. None for a name.
+    held: object
+    finish: Callable[[_core.Operation], Any] | None
+    ended: bool = False
+    result: Any = None
+    error: Exception | None = None
+    copies: Sequence[torch.cuda.Event] = ()
 
     def poll(self) -> bool:
         self.session.collect()
@@ -159,12 +144,17 @@ class Pending:
         if self.error is not None:
             raise self.error
         for event in self.copies:
-            event.synchronize() if for_any_stream else event.wait()
+            if for_any_stream:
+                event.synchronize()
+            else:
+                event.wait()
         return self.result
 
 
 class Session:
-    """A signal's handler may raise at any bytecode. So work is noted before it is done, can be done
+    """An engine, and the operations in flight on it.
+
+    A signal's handler may raise at any bytecode. So work is noted before it is done, can be done
     twice, and is struck off last: the next call finishes what an interrupted one has left.
     """
 
@@ -195,11 +185,11 @@ class Session:
         self._lock = threading.RLock()  # Guards the rest.
         self._gpu: torch.device | None = None
         self._in_flight: dict[int, Pending] = {}
-        self._starting: Pending | None = None  # The engine may have it, and the books not yet.
+        self._starting: Pending | None = None  # Perhaps submitted, and not yet tracked.
         self._done: deque[int] = deque()  # Taken from the engine, and not yet ended here.
         self._names: dict[object, Pending] = {}
         self._counts: dict[object, int] = {}
-        self._wreckage: list[object] = []
+        self._never_freed: list[object] = []
         self._being_copied: list[tuple[Sequence[torch.cuda.Event], object]] = []
         self._dead: list[int] | None = None
 
@@ -228,12 +218,14 @@ class Session:
         held: object = None,
         setup: Callable[[_core.Operation], None] | None = None,
         finish: Callable[[_core.Operation], Any] | None = None,
+        quiet: bool = False,
         wake: bool = True,
     ) -> Pending:
         """Start an operation. `finish` makes its result, in whichever call first sees it done.
 
-        After an interrupt `finish` is called again, which must do no harm. A caller that will wait
-        at once need not `wake` the engine's thread.
+        After an interrupt `finish` is called again, which must do no harm. A `quiet` operation,
+        which peers may never match, is left out of stall reports. A caller that will wait at once
+        need not `wake` the engine's thread.
         """
         if name is None:
             label, counted, count = "", True, 0
@@ -244,7 +236,7 @@ class Session:
         key = (kind, members.bitmap, label, count)
         with self._lock:
             if self._starting is not None:
-                self._book(self._starting)
+                self._track(self._starting)
             if counted:
                 count = self._counts.get(key, 0)
             elif key in self._names and kind is not Kind.VERDICT:  # Those queue up.
@@ -261,17 +253,18 @@ class Session:
             operation = _core.Operation(kind, members.bitmap, label, count, tensors)
             if setup is not None:
                 setup(operation)
+            if quiet:
+                operation.set_quiet()
             if device is not CPU and device.type == "cuda":
                 gpu, stream = _kernels.gpu(device.index), _kernels.stream(device)
                 operation.set_gpu(gpu, stream, self.nccl_is_taken())
-            pending = Pending(self, operation, key, count if counted else None)
-            pending.held, pending.finish = held, finish
+            pending = Pending(self, operation, key, count if counted else None, held, finish)
             self._starting = pending
             self.engine.submit(operation, wake)
-            self._book(pending)
+            self._track(pending)
         return pending
 
-    def _book(self, pending: Pending) -> None:
+    def _track(self, pending: Pending) -> None:
         if (operation := pending.operation) is not None and (number := operation.number()):
             self._in_flight[number] = pending
             if pending.count is None:
@@ -284,7 +277,7 @@ class Session:
         """Finish the operations that the engine is done with, and free their names."""
         with self._lock:
             if self._starting is not None:
-                self._book(self._starting)
+                self._track(self._starting)
             if self._being_copied:
                 self._being_copied = [
                     kept for kept in self._being_copied if not all(e.query() for e in kept[0])
@@ -307,7 +300,7 @@ class Session:
                 pending.error = self._error(failure, operation.error())
                 if self.engine.fault():
                     # A transfer that was given up may still write to this memory.
-                    self._wreckage.append(pending.held)
+                    self._never_freed.append(pending.held)
             else:
                 try:
                     self._finish(pending, operation)
@@ -385,12 +378,16 @@ forked = False  # Whether this process is a child of one that had called init().
 inherited: Session | None = None  # The session of that parent, which still tells rank and size.
 
 
-def current() -> Session:
-    if active is not None:
-        return active
+def refuse_forked_child() -> None:
     if forked:
         raise UsageError(
             "horosign was called in a forked child, such as a DataLoader worker; only the "
             "process that called init() can communicate"
         )
+
+
+def current() -> Session:
+    if active is not None:
+        return active
+    refuse_forked_child()
     raise UsageError("horosign is not initialized; call hs.init() first, on every rank")

@@ -61,14 +61,15 @@ class _Variables:
             raise ValueError(f"{name} is {text!r}; set it to a number from {least} to {most}")
         return value
 
-    def choice(self, suffix: str, default: str, choices: Sequence[str]) -> int:
+    def choice(self, suffix: str, default: str, choices: Sequence[str]) -> str:
         name, text = self.find(suffix)
         if name and text.lower() not in choices:
             raise ValueError(f"{name} is {text!r}; set it to one of {', '.join(choices)}")
-        return choices.index(text.lower() or default)
+        return text.lower() or default
 
     def switch(self, suffix: str) -> bool:
-        return bool(self.choice(suffix, "0", ("0", "1", "false", "true", "no", "yes")) % 2)
+        value = self.choice(suffix, "0", ("0", "1", "false", "true", "no", "yes"))
+        return value in ("1", "true", "yes")
 
 
 def _ports(variables: _Variables) -> tuple[int, int]:
@@ -117,15 +118,16 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
         timeout_seconds=variables.number(
             "TIMEOUT_SECONDS", 300, _MIN_TIMEOUT_SECONDS, _MAX_SECONDS
         ),
-        gpu_transport=variables.choice("GPU_TRANSPORT", "auto", GPU_TRANSPORTS),
-        log_warnings=variables.choice("LOG_LEVEL", "warning", LOG_LEVELS)
-        <= LOG_LEVELS.index("warning"),
+        gpu_transport=GPU_TRANSPORTS.index(
+            variables.choice("GPU_TRANSPORT", "auto", GPU_TRANSPORTS)
+        ),
+        log_warnings=variables.choice("LOG_LEVEL", "warning", LOG_LEVELS) not in ("error", "fatal"),
         log_time=not variables.switch("LOG_HIDE_TIME"),
         timeline=None if timeline in ("", "DYNAMIC") else timeline,
         comm_info=variables.switch("COMM_INFO"),
         min_np=int(variables.number("MIN_NP", 0, 0, 10**9)),
         reset_limit=None if reset_limit < 0 else reset_limit,
-        transport=TRANSPORTS[variables.choice("TRANSPORT", "auto", TRANSPORTS)],
+        transport=variables.choice("TRANSPORT", "auto", TRANSPORTS),
         interface=variables.find("INTERFACE")[1] or None,
         ports=ports,
         address=address,

@@ -18,7 +18,7 @@ class CommStats:
     control_messages_sent: int = 0
     setup_bytes_sent: int = 0  # Sent before an optimizer first had work, as by a broadcast.
     fp32_allreduce_bytes: int = 0  # What a ring allreduce in fp32 would have sent instead.
-    rounds: int = 0  # Sets of payload messages that had to arrive before work could go on.
+    rounds: int = 0  # Phases of collectives: messages that had to arrive before work could go on.
     steps: int = 0  # Calls of a DistributedOptimizer's step().
     ballots_discarded: int = 0  # For lagging, under the Async schedule.
     buffer_bytes: int = 0  # The engine's scratch memory now.

@@ -67,19 +67,25 @@ class Store:
         which = "all" if everyone else hashlib.sha256(repr(list(ranks)).encode()).hexdigest()
         key = f"horosign/{os.getenv('TORCHELASTIC_RUN_ID', '')}/{which}/{topic}"
         entry = [secrets.token_hex(16), *map(_printable, fields)]
-        board = _Board(self._client, key, ranks, self.rank, entry, time.monotonic() + seconds)
+        rendezvous = _Rendezvous(
+            self._client, key, ranks, self.rank, entry, time.monotonic() + seconds
+        )
         try:
-            entries = self._bounded(board.lead if self.rank == ranks[0] else board.follow, seconds)
+            entries = self._bounded(
+                rendezvous.lead if self.rank == ranks[0] else rendezvous.follow, seconds
+            )
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
-            absent = f", while {_listed(board.absent)} had not come" if board.absent else ""
+            absent = (
+                f", while {_listed(rendezvous.absent)} had not come" if rendezvous.absent else ""
+            )
             raise RankLostError(
                 f"rank {self.rank} lost {self._name}{absent}; look at the log of that host. The "
                 f"cause: {cause}"
             ) from None
         if entries is None:
             raise RankLostError(
-                f"{_listed(board.absent or ranks[:1])} did not come to {self._name} within "
+                f"{_listed(rendezvous.absent or ranks[:1])} did not come to {self._name} within "
                 f"{seconds:g} s (HOROSIGN_TIMEOUT_SECONDS). Every rank must call init(), with a "
                 "RANK of its own and the same WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
             )
@@ -94,10 +100,10 @@ class Store:
             self._client = _serve(at, seconds)
         deadline = time.monotonic() + seconds
         try:
-            source, host = self._bounded(lambda: _knock(at, deadline), seconds)
+            source, host = self._bounded(lambda: _wait_for_port(at, deadline), seconds)
             if self._client is None:
                 left = max(deadline - time.monotonic(), _GRACE_SECONDS)
-                self._client = self._bounded(lambda: _tcp_store(host, at.port, left), left)
+                self._client = self._bounded(lambda: tcp_store(host, at.port, left), left)
         except (OSError, UnicodeError, RuntimeError) as error:
             cause = str(error).partition("\n")[0]
             raise RankLostError(
@@ -127,7 +133,7 @@ class Store:
         raise errors[0] if errors else RuntimeError("it does not answer")
 
 
-class _Board:
+class _Rendezvous:
     """One `gather`. The first rank posts the attempt's name, who is absent, and at last all."""
 
     def __init__(
@@ -204,7 +210,9 @@ def _listed(ranks: Sequence[int]) -> str:
 
 
 def _master(size: int, rank: int, variable: str) -> Endpoint:
-    needed = ["RANK"] * (variable == "WORLD_SIZE") + ["MASTER_ADDR", "MASTER_PORT"]
+    needed = ["MASTER_ADDR", "MASTER_PORT"]
+    if variable == "WORLD_SIZE":
+        needed.insert(0, "RANK")
     given = {name: os.getenv(name, "").strip() for name in needed}
     if unset := [name for name in needed if not given[name]]:
         raise HorosignError(
@@ -220,7 +228,13 @@ def _master(size: int, rank: int, variable: str) -> Endpoint:
     return Endpoint(given["MASTER_ADDR"].strip("[]"), int(port))
 
 
-def _tcp_store(host: str, port: int, seconds: float, **options: Any) -> Any:
+def tcp_store(
+    host: str, port: int, seconds: float, listener: socket.socket | None = None, **options: Any
+) -> Any:
+    """One of torch's. Given a `listener`, it takes that over and serves on it."""
+    if listener is not None:
+        options["master_listen_fd"] = listener.detach()
+        options |= {"is_master": True, "use_libuv": _torch.LIBUV_TAKES_SOCKETS}
     # With no world size it stays out of the count by which torch.distributed awaits its ranks.
     return torch.distributed.TCPStore(  # type: ignore[attr-defined]
         host, port, timeout=datetime.timedelta(seconds=seconds), wait_for_workers=False, **options
@@ -228,19 +242,15 @@ def _tcp_store(host: str, port: int, seconds: float, **options: Any) -> Any:
 
 
 def _serve(at: Endpoint, seconds: float) -> Any:
-    """As a tenant, so that a later `init_process_group` shares the port."""
+    """With `multi_tenant`, so that a later `init_process_group` shares the port."""
     # The host's own address may be one that only others can reach it by.
     host, listener = at.host if is_loopback(at.host) else "localhost", None
     if is_loopback(at.host):  # Left to itself, torch listens on every interface.
         family = socket.AF_INET6 if ":" in at.host else socket.AF_INET
-        with contextlib.suppress(OSError):  # Another tenant has the port, or torch will say who.
-            listener = socket.create_server(at, family=family, backlog=socket.SOMAXCONN).detach()
-    how = {
-        "master_listen_fd": listener,
-        "use_libuv": listener is None or _torch.LIBUV_TAKES_SOCKETS,
-    }
+        with contextlib.suppress(OSError):  # The port has a store already, or torch says why not.
+            listener = socket.create_server(at, family=family, backlog=socket.SOMAXCONN)
     try:
-        return _tcp_store(host, at.port, seconds, is_master=True, multi_tenant=True, **how)
+        return tcp_store(host, at.port, seconds, listener, is_master=True, multi_tenant=True)
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise HorosignError(
@@ -249,7 +259,7 @@ def _serve(at: Endpoint, seconds: float) -> Any:
         ) from None
 
 
-def _knock(at: Endpoint, deadline: float) -> tuple[str, str]:
+def _wait_for_port(at: Endpoint, deadline: float) -> tuple[str, str]:
     """Wait until `at` accepts. Returns the addresses of both ends. torch would log every try."""
     while True:
         try:

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from horosign import _core
 from horosign._errors import RankLostError
-from horosign._job import links, quorum
+from horosign._job import links
 from horosign._job.bootstrap import CLEANUP_SECONDS, listed_ranks
 from horosign._job.links import Links, Presence
-from horosign._job.processes import own_process
 from horosign._job.roll_call import RollCall
 from horosign._job.settings import Settings
 from horosign._job.store import Store
@@ -31,6 +30,8 @@ _REVOKED = b""  # No JSON text is empty.
 
 
 class ZmqBootstrap:
+    allows_mpi4py = False
+
     def __init__(self) -> None:
         self._store = Store()
         self.rank, self.size = self._store.rank, self._store.size
@@ -48,13 +49,12 @@ class ZmqBootstrap:
         if is_new:
             self._links[ranks] = links.connect(self._store, ranks, settings)
         self._inits[ranks] += 1
-        standing = self._links[ranks].standing
-        if standing.refusal:
-            raise RankLostError(standing.refusal)
+        membership = self._links[ranks].membership
+        membership.require_included()
         group = ZmqGroup(
             self._links[ranks],
             f"init {self._inits[ranks]}",
-            standing.members if self.survives_deaths else range(len(ranks)),
+            membership.members if self.survives_deaths else range(len(ranks)),
             ranks.index(self.rank),
             settings.timeout_seconds,
         )
@@ -115,10 +115,7 @@ class ZmqGroup:
         raise ValueError(_NO_COMMUNICATORS)
 
     def transport(self) -> _core.Channel:
-        namespace, own_pid = own_process()
-        place = [*self._links.own, namespace]
-        everyones = zip(self._members, self.exchange([place, own_pid]), strict=True)
-        self._links.standing.neighbours = {m: pid for m, (at, pid) in everyones if at == place}
+        self._links.membership.find_local_processes(self._members, self.exchange, self._links.own)
         return self._mesh.channel(self._number, self._members)
 
     def inner_transport(self) -> _core.Channel:
@@ -143,34 +140,29 @@ class ZmqGroup:
 
     def _survivors(self) -> list[int]:
         """The members with which this rank goes on. Raises if others may be going on without it."""
-        standing, deadline = self._links.standing, time.monotonic() + self._seconds
-        if standing.refusal:
-            raise RankLostError(standing.refusal)
+        membership, deadline = self._links.membership, time.monotonic() + self._seconds
+        membership.require_included()
         roll_call = RollCall(self._links, self._number, self._members)
         roll_call.report_deaths()
         gone = self._agree_on_the_dead(deadline)
         if self._own in gone:
             roll_call.stay_out()
-            standing.refusal = (
+            membership.exclude(
                 f"the connection between {self._who(self._own)} and another rank broke, and the "
                 "rest may go on without either; check the network"
             )
-            raise RankLostError(standing.refusal)
         part = [member for member in self._members if member not in gone]
         present, rivals = roll_call.count(part, deadline)
-        if not quorum.has_quorum(present, rivals):
-            error = quorum.refusal(self._who(self._own), present, list(map(self._who, rivals)))
-            standing.refusal = str(error)
-            raise error
-        standing.members = part
+        membership.require_quorum(self._who(self._own), present, rivals, self._who)
+        membership.members = part
         return part
 
     def _agree_on_the_dead(self, deadline: float) -> list[int]:
-        """Pass on who is gone, round after round, until all have said the same.
+        """All tell each other who is gone, again and again, until all have said the same.
 
-        A rank that dies in the middle of a round may have been heard by only some, who are then
-        done while others are not. So whoever is done says so, and its list holds for all.
-        Only the two ends know of a broken connection, and they tell of it in the second round.
+        A rank that dies while it tells may have been heard by only some, who are then done while
+        others are not. So whoever is done says so, and its list holds for all. Only the two ends
+        know of a broken connection, and they tell of it in their second message.
         """
         topic = f"{self._number} deaths"
         gone: list[int] = []

@@ -5,7 +5,7 @@ A stage is one line, of a word and perhaps ranks. The keeper passes it on.
 
 import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 VARIABLE = "HOROSIGNRUN_STAGES"
 
@@ -23,7 +23,7 @@ def address(fd: int) -> str:
 
 
 def claim() -> None:
-    """This process is the rank, so the programs that it starts must not speak for it."""
+    """This process is the rank, so the programs that it starts must not report in its name."""
     global _claimed
     _claimed = os.environ.pop(VARIABLE, _claimed)
 
@@ -45,3 +45,12 @@ def tell(stage: str, ranks: Iterable[int] = ()) -> None:
     if path := _path():
         with open(path, "w") as pipe:
             print(stage, *ranks, file=pipe)
+
+
+@contextlib.contextmanager
+def during(stage: str, ranks: Iterable[int] = ()) -> Iterator[None]:
+    tell(stage, ranks)
+    try:
+        yield
+    finally:
+        tell(RUNNING)

@@ -11,7 +11,7 @@ from horosign import HorosignError, _core
 from horosign._job import addresses, links
 from horosign._job.choice import transport_for
 from horosign._job.links import Presence
-from horosign._job.quorum import Standing
+from horosign._job.quorum import Membership
 from horosign._job.settings import read_settings
 from horosign._job.zeromq import ZmqGroup
 
@@ -135,8 +135,8 @@ def test_two_living_ranks_whose_connection_has_broken_are_both_dropped(size):
     queues = {}
 
     def kept_by(own):
-        mesh, standing = MeshOfQueues(own, queues), Standing(list(range(size)))
-        own_links = links.Links(mesh, None, ["here"] * size, True, standing)
+        mesh, membership = MeshOfQueues(own, queues), Membership(list(range(size)))
+        own_links = links.Links(mesh, None, ["here"] * size, True, membership)
         group = ZmqGroup(own_links, "init 1", range(size), own, 10)
         try:
             return group.regroup(drops_dead=True, is_broken=False)[1]

@@ -111,7 +111,7 @@ def test_only_the_mpi_bootstrap_uses_mpi4py():
         source = re.sub(r"if TYPE_CHECKING:\n( +.*\n)+", "", path.read_text())
         if re.search(r"(import|from) mpi4py|\bMPI\.[A-Z_]", source):
             users.add(str(path.relative_to(PACKAGE)))
-    assert users == {"_job/mpi.py"}
+    assert users == {"_job/mpi.py", "_job/mpi_bootstrap.py"}
 
 
 def test_no_include_points_upward():
