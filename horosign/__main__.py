@@ -130,7 +130,9 @@ def _pair_over_zeromq(has_secret: bool) -> str:
     def rank(number: int) -> str:
         place = {"RANK": str(number), "LOCAL_RANK": str(number)}
         done = _run([sys.executable, "-c", _BARRIER], environment | place)
-        return done if isinstance(done, str) else _complaint(done) if done.returncode else ""
+        if isinstance(done, str):
+            return done
+        return _complaint(done) if done.returncode else ""
 
     with ThreadPoolExecutor(2) as pool:
         return max(pool.map(rank, range(2)), key=bool)
@@ -214,9 +216,9 @@ def main(needs_mpi: bool) -> int:
     computes = _show("For any job", [_Finding("PyTorch", torch.__version__), *_kernel_findings()])
     has_zeromq = _show("To start with torchrun", _zeromq_findings())
     has_mpi = _show("To start with horosignrun or mpirun", _mpi_findings())
-    ways = ["python"] + ["torchrun"] * has_zeromq + ["horosignrun"] * has_mpi
+    ways = {"python": True, "torchrun": has_zeromq, "horosignrun": has_mpi}
     if computes:
-        print(f"\nJobs can start with: {', '.join(ways)}")
+        print(f"\nJobs can start with: {', '.join(way for way in ways if ways[way])}")
     return 0 if computes and (has_mpi or (has_zeromq and not needs_mpi)) else 1
 
 

@@ -68,7 +68,7 @@ def _vote(parameters: int, device: torch.device, *, sharded: bool) -> Callable[[
     ballot = torch.zeros(1, words, dtype=torch.int64, device=device)
     verdict = ballot.new_zeros(options.verdict_planes(hs.size(), abstain=False), words)
 
-    name, everyone = Label("bench"), hs.global_process_set
+    name, everyone = Label("the vote of horosign.bench"), hs.global_process_set
     return lambda: requests.exchange(
         ballot, verdict, name, everyone, sharded=sharded, wake=False
     ).wait()

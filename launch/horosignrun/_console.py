@@ -49,7 +49,7 @@ class _Screen:
             data = text[len(self._shown) :]
         else:
             data = b"\r" + tag + text + (b"\x1b[K" if self._is_terminal else b"")
-        _write(line.stream, data + b"\n" * finished)
+        _write(line.stream, data + b"\n" if finished else data)
         self.open, self._shown = (None, b"") if finished else (line, text)
 
     def clear(self) -> None:

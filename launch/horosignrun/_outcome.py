@@ -159,7 +159,9 @@ class Outcome:
         # A death by signal comes first: MPI's own errors about it may reach the launcher sooner.
         def blamelessness(rank: Rank) -> int:
             killed = not rank.error and (rank.code or 0) < 0 and rank.code != -signal.SIGABRT
-            return 0 if killed else 2 if rank.only_noticed else 1
+            if killed:
+                return 0
+            return 2 if rank.only_noticed else 1
 
         rank = min(suspects, key=blamelessness)
         if rank.only_noticed:
