@@ -44,7 +44,7 @@ for way in WAYS:
     got = way(argparse.Namespace(out=pathlib.Path(str(hs.rank())), tensor=torch.ones(2)))
     assert got.out.name == "0" and got.tensor.tolist() == [1, 1]
     (error,) = set(hs.allgather_object(refusal(way, Label(1))))
-    assert "rank 0" in error and "__main__.Own" in error and "HOROSIGN_SECRET" in error, error
+    assert "rank 0" in error and "__main__.Label" in error and "HOROSIGN_SECRET" in error, error
     with torch.serialization.safe_globals([Label]):
         assert way(Label(hs.rank())).number == 0
 hs.barrier()
