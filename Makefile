@@ -6,6 +6,9 @@ export PATH := $(BIN):$(PATH)
 
 PACKAGING := pyproject.toml $(VENV)/.requirements-dev
 NATIVE = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+# Many tests wait for a deadline, so three workers keep two cores busy. WORKERS=0 runs one at a time.
+WORKERS ?= 3
+PYTEST = pytest -n $(WORKERS) --dist loadgroup
 
 .PHONY: build tools demo test test-long lint format wheel clean
 .PRECIOUS: $(VENV)/.requirements-%
@@ -22,11 +25,11 @@ demo: build
 	  --outer-lr 0.8 --outer-momentum 0.6
 
 test: build tools
-	pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Mostly the same tests again, on more ranks and over the other transports.
 test-long: build tools
-	pytest -m long $(ARGS)
+	$(PYTEST) -m long $(ARGS)
 
 lint: $(VENV)/.requirements-dev tools
 	ruff check .
@@ -58,7 +61,8 @@ $(VENV)/.requirements-frameworks: private PIP_FLAGS := --no-compile
 $(VENV)/.requirements-frameworks: | $(VENV)/.requirements-dev $(VENV)/.requirements-test
 
 $(VENV)/.installed: $(PACKAGING)
-	"$(BIN)/pip" install --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/dev -e .
+	"$(BIN)/pip" install --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/dev \
+	  --config-settings=cmake.define.CMAKE_CUDA_COMPILER_LAUNCHER="$(CURDIR)/tests/install/keep_ptx.sh" -e .
 	@touch $@
 
 include $(wildcard make/*.mk)

@@ -27,7 +27,7 @@ import language_model
 from benchmarks import sized
 from benchmarks.harness import Hosts, run
 from benchmarks.report import Row, print_table
-from support import namespaces, torchruns
+from support import jobs, namespaces
 
 MODEL, HOSTS = "distilbert/distilgpt2", Hosts(2, mbit=sized(100, quick=0))
 DDP_STEPS, RATES = sized(12, quick=2), sized([1e-4, 2e-4, 4e-4], quick=[2e-4])
@@ -148,7 +148,7 @@ def sft() -> None:
     script = Path(finetune.__file__).resolve().with_name("sft_lora.py")
     variables = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": namespaces.INTERFACE}
     with HOSTS.cluster() as hosts, tempfile.TemporaryDirectory() as folder:
-        output = torchruns.on_all(hosts, folder, script, "--steps", sized(32, quick=2), **variables)
+        output = jobs.torchrun(hosts, folder, script, "--steps", sized(32, quick=2), **variables)
         print(*(line for line in output.splitlines() if "loss" in line), sep="\n")
         print(f"the kernel counted {hosts[0].tx_bytes() / 1e6:.2f} MB from the first host")
 

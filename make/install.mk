@@ -24,4 +24,5 @@ check-torchrun: build tools wheel
 	$(PYTHON) -m venv --clear "$(NO_MPI)"
 	"$(NO_MPI)/bin/pip" install --quiet "$$(ls -t dist/horosign-*.whl | head -n 1)[examples]" \
 	  $$(grep '^torch==' requirements-dev.txt)
-	HOROSIGN_TEST_PYTHON="$(NO_MPI)/bin/python" pytest -rP tests/job/long_checks.py $(ARGS)
+	HOROSIGN_TEST_PYTHON="$(NO_MPI)/bin/python" pytest -m "" -rP tests/job/long_checks.py \
+	  tests/job/test_torchrun.py $(ARGS)

@@ -8,10 +8,11 @@ import shlex
 
 import pytest
 
-from support import by_hand, namespaces, rank_jobs
-from support.rank_jobs import IN_JOB
+from support import DEVICE, forks, jobs
+from support.rank_jobs.job import FOLDER
+from support.rank_jobs.outside import Outside
 
-DEVICE = os.environ.get("HOROSIGN_TEST_DEVICE", "cpu")
+IN_JOB = FOLDER is not None
 # Patterns of ids. `make test` keeps a smaller case of most; NEON and ThreadSanitizer have none.
 LONG = [
     r"\[(np5|zmq2|zmq4)",
@@ -38,14 +39,18 @@ if IN_JOB:
 
 
 def pytest_configure(config):
-    config.pluginmanager.register(rank_jobs.plugin())
+    if not IN_JOB:
+        config.pluginmanager.register(Outside())
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in () if IN_JOB else items:
-        if any(re.search(pattern, item.nodeid) for pattern in LONG):
-            item.add_marker(pytest.mark.long)
+    for item in items:
+        if not IN_JOB and any(re.search(pattern, item.nodeid) for pattern in LONG):
+            item.add_marker("long")
+        # A folder's tests share builds, jobs and the process that ranks are forked from.
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
 
 
 def pytest_collection_finish():
@@ -82,23 +87,19 @@ def device():
 
 @pytest.fixture
 def job(tmp_path):
-    with by_hand.Job(tmp_path) as job:
+    with forks.Job(tmp_path) as job:
         yield job
 
 
 @pytest.fixture
 def hosts():
-    if reason := namespaces.unavailable():
-        pytest.skip(reason)
-    with namespaces.cluster(2) as hosts:
+    with jobs.cluster(2) as hosts:
         yield hosts
 
 
 @pytest.fixture(scope="session")
 def _three_hosts():
-    if reason := namespaces.unavailable():
-        pytest.skip(reason)
-    with namespaces.cluster(3) as hosts:
+    with jobs.cluster(3) as hosts:
         hosts.keep_packet_order()
         yield hosts
 
@@ -111,7 +112,7 @@ def cluster(_three_hosts, tmp_path):
     (tmp_path / "own").mkdir()
     for host in _three_hosts:
         host.shell(f"mount -t tmpfs tmpfs {own}")
-    with by_hand.Job(tmp_path, hosted.PRELOAD) as job:
+    with forks.Job(tmp_path, hosted.PRELOAD) as job:
         yield hosted.Cluster(_three_hosts, job)
     for host in _three_hosts:
         host.shell(f"umount -l {own}")

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support import jobs, namespaces
+from support import jobs
 
 BENCH = [*jobs.with_torch(), "-m", "horosign.bench"]
 
@@ -21,9 +21,7 @@ def test_it_reports_each_exchange_and_estimates_a_step():
 
 
 def test_across_hosts_it_measures_the_link_and_gives_a_line_to_paste():
-    if reason := namespaces.unavailable():
-        pytest.skip(reason)
-    with namespaces.cluster(2, rate="100mbit") as hosts:
+    with jobs.cluster(2, rate="100mbit") as hosts:
         flags = ["--parameters", "1e9", "--step-seconds", "0.01"]
         job = jobs.run(hosts.horosignrun([*BENCH, *flags], slots=2))
     assert job.returncode == 0, job.stderr

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support import by_hand, namespaces
+from support import forks, jobs, namespaces
 from support.jobs import run, with_torch
 
 ELEMENTS = 12_000_000
@@ -47,10 +47,8 @@ COSTS = [
 
 @pytest.fixture(scope="module", params=["mpi", "zmq", "zmq with a secret"])
 def spent_by_rank(request, tmp_path_factory):
-    if reason := namespaces.unavailable():
-        pytest.skip(reason)
     folder = tmp_path_factory.mktemp("bytes")
-    with namespaces.cluster(3) as hosts, by_hand.Job(folder) as job:
+    with jobs.cluster(3) as hosts, forks.Job(folder) as job:
         hosts.keep_packet_order()
         if request.param == "mpi":
             command = ["env", f"COSTS={json.dumps(COSTS)}", *with_torch(), "-c", SCRIPT]

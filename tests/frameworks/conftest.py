@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from frameworks.stock_scripts.runs import Runs
-from support import namespaces
+from support import jobs, namespaces
 
 
 @pytest.fixture
@@ -17,9 +17,8 @@ def apart(tmp_path):
 
     They have only the manual's ports open, names that resolve to loopback, and a secret.
     """
-    if why_not := namespaces.firewall_unavailable():
-        pytest.skip(why_not)
-    with namespaces.cluster(2) as hosts:
+    jobs.need(namespaces.NFT)
+    with jobs.cluster(2) as hosts:
         hosts.keep_packet_order()
         (tmp_path / "out").mkdir()
         for host in hosts:

@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from frameworks.stock_scripts.runs import NO_GLOO, assert_same_weights
-from support import by_hand
+from support import forks
 
 START = """
     import accelerate, lightning, transformers, torch.distributed as dist
@@ -42,7 +42,7 @@ def ports(process):
 
 @pytest.mark.parametrize("framework", ASKING_FOR_GLOO)
 def test_only_the_manuals_ports_are_open_even_if_gloo_is_asked_for(apart, framework):
-    source = script(ASKING_FOR_GLOO[framework], f"print('ready')\n{by_hand.WAIT}")
+    source = script(ASKING_FOR_GLOO[framework], f"print('ready')\n{forks.WAIT}")
     assert list(map(sorted, apart.source(source, ports, **NO_GLOO))) == [[29500, 29600], [29600]]
 
 
@@ -105,7 +105,7 @@ def test_the_back_end_outlasts_a_shutdown_and_starts_again_after_its_end(run):
         hs.init(comm=[dist.get_rank()])
         total()
     """
-    for line in run.source(script(source), by_hand.Process.fails, **NO_GLOO):
+    for line in run.source(script(source), forks.Process.fails, **NO_GLOO):
         assert "but this process is now rank 0 of 1" in line
     assert run.out == ["2 False\n2 1\n2 horosign\n"] * 2
 
@@ -151,7 +151,7 @@ def test_a_barrier_against_a_flush_ends_at_the_deadline(run):
         optimizer.step()
         dist.barrier() if hs.rank() else optimizer.flush()
     """
-    for line in run.source(script(source), by_hand.Process.fails, HOROSIGN_TIMEOUT_SECONDS=3):
+    for line in run.source(script(source), forks.Process.fails, HOROSIGN_TIMEOUT_SECONDS=3):
         assert "torch.distributed.barrier" in line and "HOROSIGN_TIMEOUT_SECONDS" in line
 
 
@@ -164,7 +164,7 @@ def test_a_hosts_mesh_keeps_gloo_on_loopback(apart):
         assert (int(own), int(total)) == (5 if hs.rank() > 1 else 1, 12)
         assert (dist.get_backend(group), dist.get_backend()) == ("gloo", "horosign")
         print("ready")
-        {by_hand.WAIT}
+        {forks.WAIT}
     """
 
     def outer_ports(process):

@@ -14,7 +14,7 @@ import horosign as hs
 from horosign._training.handle import Handle
 from saved import tiny
 from saved.tiny import LOCAL, train
-from support import by_hand
+from support import forks
 
 RELEASED = Path(tiny.__file__).with_name("released")
 FRAMEWORKS = ("trainer", "accelerate", "lightning")
@@ -22,9 +22,7 @@ long = pytest.mark.long
 
 
 def on_ranks(runs, function, *arguments, **options):
-    name = function.__name__
-    source = f"import frameworks.test_resumes as m; hs.init(); m.{name}(*{arguments!r})"
-    return runs.source(source, **options)
+    return runs.source(forks.calling(function, *arguments), **options)
 
 
 def names_in(folder):
@@ -96,7 +94,7 @@ def test_a_killed_save_leaves_the_old_or_the_new(
 ):
     runs = request.getfixturevalue(disks)
     ends = on_ranks(
-        runs, die_in_third_save, framework, victim, POINTS[point], more, end=by_hand.Process.wait
+        runs, die_in_third_save, framework, victim, POINTS[point], more, end=forks.Process.wait
     )
     assert ends[victim] == -signal.SIGKILL, runs.err[victim]
     on_ranks(runs, resume_after_the_kill, framework, step, more)

@@ -4,21 +4,15 @@ Their hosts are torchruns on loopback, which horosign tells apart by their `--no
 need no network namespaces. Each has a folder of its own for a disk.
 """
 
-import contextlib
 import os
 import re
-import signal
-import subprocess
 import sys
-import time
 
 import pytest
 import torch
 
 from gpu.check import AS_HOSTS, JOB_SECONDS
-from horosignrun._system import signal_when_parent_dies
-from support import jobs
-from support.hosted import DEVICE
+from support import DEVICE, jobs
 from support.namespaces import unused_port
 
 pytestmark = pytest.mark.long
@@ -36,52 +30,27 @@ def python(ranks):
     return [*AS_HOSTS * (ranks > GPUS), sys.executable]
 
 
-def run_side_by_side(folder, hosts):
-    """Run each host's command, with its variables, to a successful end. Returns all output."""
-    log, processes = folder / "output", []
-    deadline = time.monotonic() + JOB_SECONDS
-    with contextlib.ExitStack() as stack:
-        stack.callback(lambda: print(log.read_text(errors="replace")))
-        output = stack.enter_context(log.open("a"))
-        for number, (command, variables) in enumerate(hosts):
-            (disk := folder / f"host{number}").mkdir()
-            (disk / "own").mkdir()
-            process = subprocess.Popen(
-                [str(word) for word in command],
-                cwd=disk,
-                env=jobs.environment(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", **variables),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-                preexec_fn=lambda: signal_when_parent_dies(signal.SIGTERM),
-            )
-            stack.callback(jobs.stop, process)
-            processes.append(process)
-        while None in (statuses := [p.poll() for p in processes]) and not any(statuses):
-            assert time.monotonic() < deadline, f"the job still ran after {JOB_SECONDS} s"
-            time.sleep(0.1)
-    text = log.read_text(errors="replace")
-    errors = re.findall(r"^(?:\[rank\d+\]: |horosign: fatal: ).*(?:Error|fatal).*", text, re.M)
-    assert not any(statuses), errors[0] if errors else f"the hosts ended with {statuses}"
-    return text
+def run_hosts(folder, commands, **variables):
+    env = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "PYTHONPATH": str(jobs.ROOT / "tests")}
+    print(output := jobs.run_together(commands, folder, timeout=JOB_SECONDS, env=env | variables))
+    return output
 
 
 def torchrun(folder, layout, *program, **variables):
     """`layout` is the number of ranks on each host. Each has its own GPUs if there are enough."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes", len(layout)]
-    launcher += ["--master-addr", "127.0.0.1", "--master-port", unused_port(), "--no-python"]
+    launcher = [*jobs.TORCHRUN, "--nnodes", len(layout), "--no-python"]
+    launcher += ["--master-addr", "127.0.0.1", "--master-port", unused_port()]
     visible = os.getenv("CUDA_VISIBLE_DEVICES")
     gpus = visible.split(",") if visible else list(map(str, range(GPUS)))
-    hosts = []
+    commands = []
     for number, ranks in enumerate(layout):
-        own = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **variables}
-        own["PYTHONPATH"] = str(jobs.ROOT / "tests")
+        (folder / f"host{number}/own").mkdir(parents=True)
+        host = ["env", "-C", f"host{number}", "GLOO_SOCKET_IFNAME=lo", "NCCL_SOCKET_IFNAME=lo"]
         if sum(layout) <= GPUS:
-            own["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[sum(layout[:number]) :][:ranks])
+            host.append("CUDA_VISIBLE_DEVICES=" + ",".join(gpus[sum(layout[:number]) :][:ranks]))
         place = "--node-rank", number, "--nproc-per-node", ranks
-        hosts.append(([*launcher, *place, *python(sum(layout)), *program], own))
-    return run_side_by_side(folder, hosts)
+        commands.append([*host, *launcher, *place, *python(sum(layout)), *program])
+    return run_hosts(folder, commands, **variables)
 
 
 def held_out_loss(output, ending):
@@ -95,7 +64,7 @@ def test_the_language_model_learns(tmp_path, launch):
     program = [jobs.ROOT / "examples/language_model.py", "--device", DEVICE, "--steps", 200]
     if launch == "mpi":
         command = [sys.executable, "-m", "horosignrun", "-np", 2, *python(2), *program]
-        output = run_side_by_side(tmp_path, [(command, {})])
+        output = run_hosts(tmp_path, [command])
     elif launch == "one-host":
         output = torchrun(tmp_path, (2,), *program, "--optimizer", "signmuon")
     else:

@@ -6,12 +6,14 @@ import sys
 import pytest
 
 from horosign import _kernels
-from support import jobs
-from support.kernel_server import DEVICE, built, configure, need
+from support import DEVICE, jobs
+from support.jobs import need
+from support.kernel_server import configure
 
 # In 4 dtypes: 4 casts, 4 commits, advance, unpack, measure, the outer step. 9 reductions.
 # 3 tallies. Count, compare, copy.
 KERNELS = (4 + 4 + 4) * 4 + 9 + 3 + 3
+BUILD = jobs.ROOT / "build/dev"
 
 with_module = pytest.mark.skipif(not _kernels.cuda_built(), reason="built without CUDA")
 
@@ -19,9 +21,10 @@ with_module = pytest.mark.skipif(not _kernels.cuda_built(), reason="built withou
 @pytest.fixture(scope="module")
 def compiled():
     need("nvcc")
-    if not (built() / "serve_cuda").exists():
+    if not _kernels.cuda_built():
         pytest.skip("HOROSIGN_CUDA is 0, or nvcc does not work with this compiler")
-    return built()
+    assert (BUILD / "ptxas.log").exists(), "this reads what `make build` leaves; run that first"
+    return BUILD
 
 
 @pytest.fixture(scope="module")
@@ -67,9 +70,9 @@ def test_tensors_move_sixteen_bytes_at_a_time(ptx, body, access):
 
 def test_avx2_code_cannot_reach_the_portable_path_through_the_linker():
     need("nm")
-    objects = list(built().rglob("avx2.cpp.o"))
+    objects = list(BUILD.rglob("avx2.cpp.o"))
     if not objects:
-        pytest.skip("this is not an x86-64 machine")
+        pytest.skip("`make build` has not run, or this is not an x86-64 machine")
     functions = re.findall(r" [TW] (.*)", jobs.run(["nm", "-C", *objects]).stdout)
     assert functions == ["horosign::cpu::avx2_kernels()"]
 

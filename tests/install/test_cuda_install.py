@@ -15,7 +15,7 @@ from horosign import __main__ as report
 from horosign import _kernels
 from horosign_nvcc import WHEELS_13_0, WHEELS_13_2, Refusal, Toolkit, Wheels, choose
 from support import jobs
-from support.kernel_server import need
+from support.jobs import need
 
 
 @pytest.fixture(scope="module")

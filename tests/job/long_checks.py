@@ -7,10 +7,12 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from support import jobs, torchruns
-from support.by_hand import until
-from support.torchruns import LIMIT_SECONDS, PYTHON, ending
+from support import jobs
+from support.forks import until
+from support.jobs import PYTHON
 
+LIMIT_SECONDS = 600
+LANGUAGE_MODEL = jobs.ROOT / "tests/job/language_model_digest.py"
 KILLS = 4
 # It saves every tenth step, and does not end before it is released.
 RESUMING = """
@@ -61,9 +63,19 @@ if hs.rank() == 0:
 """
 
 
+def ending(output):
+    assert "ended: " in output, output
+    return output.rpartition("ended: ")[2].split()[:3]
+
+
+def agent(host, folder, *arguments, **variables):
+    command, log = host.command([*jobs.TORCHRUN, *arguments]), folder / f"{host.name}.log"
+    return jobs.started(command, log, env={"OMP_NUM_THREADS": "1", **variables}, cwd=folder)
+
+
 def training(folder, count):
     """The processes of the attempt that next gets to train."""
-    until(lambda: len(list(folder.glob("*.pid"))) >= count, (folder / "host0").read_text)
+    until(lambda: len(list(folder.glob("*.pid"))) >= count, (folder / "host0.log").read_text)
     paths = list(folder.glob("*.pid"))
     for path in paths:
         path.unlink()
@@ -76,15 +88,11 @@ def test_the_report_does_not_fail_for_lack_of_mpi(tmp_path):
 
 
 def test_the_language_model_trains_under_plain_python(tmp_path):
-    program = ["-c", torchruns.LANGUAGE_MODEL, "--steps", 100]
+    program = [LANGUAGE_MODEL, "--steps", 100]
     options = {"cwd": tmp_path, "env": {"OMP_NUM_THREADS": "1"}, "timeout": LIMIT_SECONDS}
     plain = jobs.run([PYTHON, *program], **options)
     launched = jobs.run(["horosignrun", "-np", 1, "python", *program], **options)
     assert ending(plain.stdout) == ["1", ending(launched.stdout)[1], "False"]
-
-
-def test_it_ends_with_the_bits_of_horosignrun_on_two_hosts_of_two_ranks(hosts, tmp_path):
-    torchruns.same_bits_as_under_horosignrun(hosts, tmp_path, ranks_each=2, steps=100)
 
 
 def test_kills_at_random_leave_the_bits_of_a_job_that_was_never_stopped(hosts, tmp_path):
@@ -92,12 +100,12 @@ def test_kills_at_random_leave_the_bits_of_a_job_that_was_never_stopped(hosts, t
     for folder in (calm, troubled):
         folder.mkdir()
         (folder / "train.py").write_text(RESUMING)
-        (folder / "host0").touch()
+        (folder / "host0.log").touch()
     (calm / "go").touch()
     arguments = ["--nproc-per-node", 2, "--max-restarts", KILLS, "train.py"]
-    wanted = ending(torchruns.on_all(hosts, calm, *arguments))
+    wanted = ending(jobs.torchrun(hosts, calm, *arguments))
     with ThreadPoolExecutor() as pool:
-        output = pool.submit(torchruns.on_all, hosts, troubled, *arguments)
+        output = pool.submit(jobs.torchrun, hosts, troubled, *arguments)
         try:
             for _ in range(KILLS):
                 victim = random.choice(training(troubled, 4))
@@ -118,13 +126,13 @@ def test_a_job_that_comes_back_with_one_host_more_trains_on(hosts, tmp_path):
     arguments += ["--rdzv-conf", "last_call_timeout=1", "train.py"]
     # With a shared store, torchrun 2.13 never tells a host that joins later where that store is.
     unshared = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    with torchruns.agent(hosts[0], tmp_path, *arguments, **unshared) as first:
+    with agent(hosts[0], tmp_path, *arguments, **unshared) as first:
         training(tmp_path, 2)
-        with torchruns.agent(hosts[1], tmp_path, *arguments, **unshared) as second:
-            until(lambda: "with 4" in (tmp_path / "host0").read_text())
+        with agent(hosts[1], tmp_path, *arguments, **unshared) as second:
+            until(lambda: "with 4" in (tmp_path / "host0.log").read_text())
             (tmp_path / "go").touch()
             statuses = [first.wait(LIMIT_SECONDS), second.wait(LIMIT_SECONDS)]
-    output = (tmp_path / "host0").read_text()
+    output = (tmp_path / "host0.log").read_text()
     assert statuses == [0, 0] and ending(output)[0] == "4", output
     assert re.search(r"(?s)resumed at 0 with 2.*resumed at [1-9]\d+ with 4", output)
 
@@ -135,9 +143,9 @@ def test_one_host_goes_on_when_torchrun_has_ended_the_other_and_the_store(hosts,
     # The second host has a majority, as torchrun may end the witness of the kill before it speaks.
     small, large = ([*place, node, "--nproc-per-node", 2 + node, "train.py"] for node in (0, 1))
     with (
-        torchruns.agent(hosts[0], tmp_path, *small, HOROSIGN_MIN_NP="3") as first,
-        torchruns.agent(hosts[1], tmp_path, *large, HOROSIGN_MIN_NP="3") as second,
+        agent(hosts[0], tmp_path, *small, HOROSIGN_MIN_NP="3") as first,
+        agent(hosts[1], tmp_path, *large, HOROSIGN_MIN_NP="3") as second,
     ):
         statuses = [first.wait(LIMIT_SECONDS), second.wait(LIMIT_SECONDS)]
-    output = (tmp_path / "host1").read_text()
+    output = (tmp_path / "host1.log").read_text()
     assert statuses == [1, 0] and ending(output) == ["3", "2.0", "4.0"], output

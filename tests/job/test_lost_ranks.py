@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from support.by_hand import WAIT
+from support.forks import WAIT
 
 LOOP = """
 hs.init()

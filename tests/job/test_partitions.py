@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from horosign._job import processes, quorum
-from support import namespaces
+from support import jobs
 
 long = pytest.mark.long
 TRAIN = """
@@ -36,9 +36,7 @@ print("ended among", hs.allgather_object(first))
 
 @pytest.fixture(scope="module")
 def five_hosts():
-    if reason := namespaces.unavailable():
-        pytest.skip(reason)
-    with namespaces.cluster(5) as hosts:
+    with jobs.cluster(5) as hosts:
         yield hosts
 
 

@@ -7,7 +7,7 @@ import socket
 import pytest
 import torch
 
-from support.by_hand import WAIT, until
+from support.forks import WAIT, until
 
 LOOPBACK = "0100007F"  # As /proc/net/tcp writes 127.0.0.1.
 SUM = "hs.init(); print(hs.allreduce(torch.tensor(hs.rank() + 1), op=hs.Sum).item())"

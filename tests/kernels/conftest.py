@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from horosign import _core
-from support.kernel_server import DEVICE, Server
+from support import DEVICE
+from support.kernel_server import Server
 
 TARGETS = [*_core.cpu_paths(), "cuda-on-host"]
 TARGETS += [] if "neon" in TARGETS else ["emulated-neon"]

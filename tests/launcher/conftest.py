@@ -9,17 +9,15 @@ from support import jobs, namespaces
 @pytest.fixture(autouse=True)
 def brisk_open_mpi(monkeypatch):
     """Spare each job the search for fast networks, and the second that precedes SIGKILL."""
-    monkeypatch.setenv("OMPI_MCA_pml", "ob1")
-    monkeypatch.setenv("OMPI_MCA_btl", "self,vader,tcp")
+    for name, value in jobs.NO_SEARCH.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setenv("PRTE_MCA_odls_base_sigkill_timeout", "0")
 
 
 @pytest.fixture
 def mpich():
-    path = jobs.ROOT / ".venv-mpich/bin/python"
-    if not path.exists():
-        pytest.skip("needs MPICH's environment: run `make mpich`")
-    return path
+    jobs.need(jobs.MPICH_PYTHON)
+    return jobs.MPICH_PYTHON
 
 
 @pytest.fixture(params=["default", "mpich"])
@@ -31,8 +29,7 @@ def python(request):
 @pytest.fixture
 def hosts():
     """Two hosts that are reached through a real sshd."""
-    if reason := namespaces.sshd_unavailable():
-        pytest.skip(reason)
-    with namespaces.cluster(2) as cluster:
+    jobs.need(namespaces.SSHD)
+    with jobs.cluster(2) as cluster:
         cluster.start_sshd(port=2345)
         yield cluster

@@ -105,10 +105,8 @@ assert results == [("host0", ballast * 2), ("host1", ballast * 2)]"""
 
 
 def test_a_hosts_counter_sees_what_its_rank_sends():
-    if reason := namespaces.unavailable():
-        pytest.skip(reason)
     source = "from mpi4py import MPI; MPI.COMM_WORLD.Bcast(bytearray(8_000_000), root=1)"
-    with namespaces.cluster(2, rate="1gbit") as hosts:
+    with jobs.cluster(2, rate="1gbit") as hosts:
         hosts.keep_packet_order()
         assert jobs.run(hosts.horosignrun([sys.executable, "-c", source])).returncode == 0
         assert hosts[0].tx_bytes() < 400_000 and 8_000_000 < hosts[1].tx_bytes() < 8_800_000
@@ -122,13 +120,11 @@ def test_a_hosts_counter_sees_what_its_rank_sends():
     ],
 )
 def test_traffic_keeps_to_the_interface_whatever_layer_the_site_prefers(site, interfaces):
-    if reason := namespaces.unavailable():
-        pytest.skip(reason)
     source = """import os
 from mpi4py import MPI
 MPI.COMM_WORLD.Bcast(bytearray(8_000_000), root=1)
 print(os.environ["NCCL_SOCKET_IFNAME"])"""
-    with namespaces.cluster(2) as hosts:
+    with jobs.cluster(2) as hosts:
         hosts[0].shell(f"ip link add side0 type veth peer side0 netns {hosts[1]._holder}")
         for number, host in enumerate(hosts, 1):
             host.shell(f"ip address add 10.78.0.{number}/24 dev side0; ip link set side0 up")
@@ -143,12 +139,10 @@ print(os.environ["NCCL_SOCKET_IFNAME"])"""
 
 
 def test_ranks_of_one_host_share_memory_whatever_the_interface():
-    if reason := namespaces.unavailable():
-        pytest.skip(reason)
     source = "from mpi4py import MPI; MPI.COMM_WORLD.Bcast(bytearray(8_000_000))"
     # A user's own choice of a layer must not collide with the launcher's.
     flags = ["--network-interface", "lo", "--mpi-args=--mca pml ob1"]
-    with namespaces.cluster(1) as hosts:
+    with jobs.cluster(1) as hosts:
         command = hosts.horosignrun([sys.executable, "-c", source], slots=2, flags=flags)
         done = jobs.run(command, timeout=60)
         assert done.returncode == 0, done.stderr

@@ -14,11 +14,11 @@ import zmq
 from zmq.backend.cython import _zmq
 
 from support import jobs
-from support.kernel_server import need
+from support.jobs import need
+from support.kernel_server import WITH_BUILT_KERNELS
 
 SOURCES = jobs.ROOT / "tests/native/engine"
 BUILD = jobs.ROOT / "build/engine-tests"
-KERNELS = jobs.ROOT / "build/dev/csrc/kernels/libhorosign_kernels.a"
 NCCL_HEADER = jobs.ROOT / "build/nccl/nccl.h"
 NCCL_API = jobs.ROOT / "csrc/transport/nccl_api.h"
 ZMQ_API = jobs.ROOT / "csrc/transport/zmq_api.h"
@@ -76,8 +76,7 @@ def libzmq():
 @functools.cache
 def build(sanitizer):
     need("cmake", "ninja")
-    kernels = KERNELS if KERNELS.exists() else "horosign_kernels"
-    done = jobs.run(["cmake", "-S", SOURCES, "-B", BUILD, "-G", "Ninja", f"-DKERNELS={kernels}"])
+    done = jobs.run(["cmake", "-S", SOURCES, "-B", BUILD, "-G", "Ninja", WITH_BUILT_KERNELS])
     command = ["cmake", "--build", BUILD, "--target", sanitizer]
     return done if done.returncode else jobs.run(command, timeout=900)
 

@@ -10,8 +10,7 @@ from torch import nn
 
 import horosign as hs
 from horosign import _torch
-from support import training
-from support.kernel_server import DEVICE
+from support import DEVICE, training
 
 normal = functools.partial(training.normal, device=DEVICE)
 either = pytest.mark.parametrize("kind", [hs.optim.Muon, hs.optim.SignMuon])

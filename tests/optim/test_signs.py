@@ -8,8 +8,8 @@ import torch
 
 from horosign import _core, _kernels, signs
 from horosign._errors import NonFiniteError
+from support import DEVICE
 from support import reference as ref
-from support.kernel_server import DEVICE
 
 each_dtype = pytest.mark.parametrize("dtype", _kernels.VOTING_DTYPES, ids=ref.name_of)
 

@@ -9,7 +9,6 @@ names, and runs in a folder that all ranks share; each host also has a disk `own
 
 import functools
 import inspect
-import os
 import warnings
 import zlib
 
@@ -17,37 +16,24 @@ import pytest
 import torch
 
 import horosign as hs
-from support import namespaces
+from support import DEVICE, forks, namespaces
 from support.training import build, normal
 
-DEVICE = os.environ.get("HOROSIGN_TEST_DEVICE", "cpu")
 PRELOAD = ("support.hosted", "torch.distributed.fsdp", "torch.distributed.checkpoint")
 SHAPES = [(5, 27), (70,), (3,), (1, 9), (33, 40), (), (40, 33)]
 
 
-def source(function, **arguments):
-    """Which calls it on a rank."""
-    module, name = function.__module__.removeprefix("tests."), function.__name__
-    return f"import support.hosted, {module} as m; support.hosted.call(m.{name}, {arguments!r})"
-
-
-def call(function, arguments):
-    hs.init()
-    getattr(function, "body", function)(**arguments)
-
-
 class Cluster:
+    """Jobs on `hosts`, one after another, on the same disks."""
+
     def __init__(self, hosts, job):
         self.hosts, self.job = hosts, job
 
     def start(self, layout, function, /, variables=None, **arguments):
-        """A job of its own, on the same disks as the last."""
         self.job.port = namespaces.unused_port()
-        where = [
-            host for host, ranks in zip(self.hosts, layout, strict=False) for _ in range(ranks)
-        ]
+        where = [self.hosts[number] for number, ranks in enumerate(layout) for _ in range(ranks)]
         variables = {"GLOO_SOCKET_IFNAME": namespaces.INTERFACE, **(variables or {})}
-        return self.job.ranks(source(function, **arguments), where, **variables)
+        return self.job.ranks(forks.calling(function, **arguments), where, **variables)
 
     def run(self, layout, function, /, **arguments):
         ranks = self.start(layout, function, **arguments)

@@ -3,7 +3,6 @@
 import functools
 import os
 import shlex
-import shutil
 import signal
 import struct
 import subprocess
@@ -12,53 +11,46 @@ import tempfile
 import numpy as np
 import pytest
 
-from support import jobs
+from support import ROOT, jobs
 
-DEVICE = os.environ.get("HOROSIGN_TEST_DEVICE", "cpu")
 KERNELS = ("cast", "commit", "unpack", "tally", "count", "compare", "reduce", "copy", "advance")
 KERNELS += ("measure", "outer_step")
 CROSS_COMPILER = "aarch64-linux-gnu-g++"
 CALL_SECONDS = 120
-
-
-def need(*programs):
-    for program in programs:
-        if not shutil.which(program, path=jobs.environment()["PATH"]):
-            pytest.skip(f"{program} is not installed")
+# The kernels compile slowly, so the tests' programs link those of `make build` if there are any.
+LIBRARY = ROOT / "build/dev/csrc/kernels/libhorosign_kernels.a"
+WITH_BUILT_KERNELS = f"-DKERNELS={LIBRARY if LIBRARY.exists() else 'horosign_kernels'}"
 
 
 def configure(folder, *options, **env):
-    need("cmake", "ninja")
-    source = jobs.ROOT / "tests/native/kernels"
+    jobs.need("cmake", "ninja")
+    source = ROOT / "tests/native/kernels"
     return jobs.run(["cmake", "-S", source, "-B", folder, "-G", "Ninja", *options], env=env)
 
 
 @functools.cache
-def built(machine="host"):
-    """The folder of the programs for "host" or "aarch64", brought up to date."""
-    folder = jobs.ROOT / "build/kernel-tests" / machine
-    options = []
-    if machine == "aarch64":
-        need(CROSS_COMPILER, "qemu-aarch64")
-        options = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
-        options.append(f"-DCMAKE_CXX_COMPILER={CROSS_COMPILER}")
-    done = configure(folder, *options)
+def built(program, machine, *options):
+    """The program, brought up to date in the folder for `machine`."""
+    folder = ROOT / "build/kernel-tests" / machine
+    done = configure(folder, f"-DHOROSIGN_CUDA={int(machine == 'gpu')}", *options)
     if not done.returncode:
-        done = jobs.run(["cmake", "--build", folder], timeout=600)
+        done = jobs.run(["cmake", "--build", folder, "--target", program], timeout=600)
     assert not done.returncode, done.stdout + done.stderr
-    return folder
+    return folder / program
 
 
 def command_for(target):
     if target == "emulated-neon":
-        return ["qemu-aarch64", built("aarch64") / "serve", "neon"]
-    if target == "cuda-on-host":
-        return [built() / "serve_grid", target]
+        jobs.need(CROSS_COMPILER, "qemu-aarch64")
+        options = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
+        options.append(f"-DCMAKE_CXX_COMPILER={CROSS_COMPILER}")
+        return ["qemu-aarch64", built("serve", "aarch64", *options), "neon"]
     if target == "cuda":
         # For instance "compute-sanitizer --error-exitcode 1 --log-file /dev/stderr".
         wrapper = shlex.split(os.environ.get("HOROSIGN_TEST_CUDA_WRAPPER", ""))
-        return [*wrapper, built() / "serve_cuda", "0"]
-    return [built() / "serve", target]
+        return [*wrapper, built("serve_cuda", "gpu"), "0"]
+    program = "serve_grid" if target == "cuda-on-host" else "serve"
+    return [built(program, "host", WITH_BUILT_KERNELS), target]
 
 
 class Server:

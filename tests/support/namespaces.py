@@ -11,11 +11,11 @@ waits on a pipe from this one. So clusters cannot collide, and no name is ever l
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import secrets
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
@@ -32,6 +32,7 @@ NFT = "/usr/sbin/nft"
 STORE_PORT, RANK_PORTS = 29500, "29600-29607"  # Those of docs/two-machines.md.
 
 Word = str | int | Path
+_port_numbers = itertools.count(os.getpid() * 997)
 
 
 def _run(command: Sequence[Word], script: str = "") -> str:
@@ -46,8 +47,11 @@ def _run(command: Sequence[Word], script: str = "") -> str:
 
 
 def unused_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
+    """One that stays free: the kernel hands out higher ones, and each process counts on its own."""
+    while True:
+        port = 10_000 + next(_port_numbers) % 19_000
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 @functools.cache
@@ -296,16 +300,6 @@ class Cluster(Sequence[Host]):
             launcher += ["-p", self.ssh_port, "-i", self.ssh_key]
         assignments = [f"{name}={value}" for name, value in variables.items()]
         return self[0].command(["env", *assignments, *launcher, *flags, *command])
-
-
-def sshd_unavailable() -> str | None:
-    """Why `Cluster.start_sshd` cannot work here; None if it can."""
-    return unavailable() or (None if shutil.which(SSHD) else "needs sshd (openssh-server)")
-
-
-def firewall_unavailable() -> str | None:
-    """Why `Cluster.follow_the_manual` cannot work here; None if it can."""
-    return unavailable() or (None if shutil.which(NFT) else "needs nft (nftables)")
 
 
 @contextlib.contextmanager

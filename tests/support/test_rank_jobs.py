@@ -13,10 +13,11 @@ import pytest
 from support import jobs
 
 CONFTEST = """
-from support import rank_jobs
+from support.rank_jobs import job, outside
 
 def pytest_configure(config):
-    config.pluginmanager.register(rank_jobs.plugin())
+    if not job.FOLDER:
+        config.pluginmanager.register(outside.Outside())
 """
 PLANTED = """
 import os, signal, time
@@ -69,7 +70,7 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "test_planted.py").write_text(PLANTED)
     (tmp_path / "pytest.ini").write_text(
         f"[pytest]\npythonpath = {jobs.ROOT / 'tests'}\n"
-        "markers =\n ranks\n long\njunit_logging = all\n"
+        "markers =\n ranks\n long\n xdist_group\njunit_logging = all\n"
     )
     return tmp_path
 
@@ -132,12 +133,6 @@ def test_a_job_that_cannot_start_says_why_under_each_test(project):
     _, tests = run_pytest(project, *ids, UNFIT="pigeon")
     first, second = (parts["error"] for parts in tests.values())
     assert first == second and "pigeon" in first
-
-
-def test_a_job_started_by_hand_ends_with_the_report(project):
-    done = jobs.run(["horosignrun", "-np", 2, *PYTEST], cwd=project)
-    assert done.returncode != 0
-    assert "rank 1 failed test_planted.py::test_fails" in done.stdout and "planted" in done.stdout
 
 
 def test_no_rank_outlives_a_pytest_that_is_killed(project, monkeypatch, tmp_path_factory):

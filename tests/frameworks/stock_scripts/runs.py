@@ -1,13 +1,10 @@
 """Running the scripts of this package from tests."""
 
-import concurrent.futures
 import json
-import os
-from pathlib import Path
 
 import torch
 
-from support import by_hand, jobs, namespaces
+from support import ROOT, forks, jobs, namespaces
 
 MODULES = {"trainer": "trainer", "accelerate": "accelerated", "lightning": "lit"}
 PRELOAD = (
@@ -16,6 +13,7 @@ PRELOAD = (
     "frameworks.stock_scripts.sft",
 )
 QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
+LAUNCHED = QUIET | {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/support/preload"}
 NO_GLOO = {"GLOO_SOCKET_IFNAME": "none"}  # There is no such interface, so Gloo cannot start.
 FIRST_CHECKPOINT = {
     "trainer": "out/checkpoint-6",
@@ -57,11 +55,9 @@ class Runs:
         ]
 
     def job(self):
-        for old in self.folder.glob("process*"):
-            old.unlink()
-        return by_hand.Job(self.folder, PRELOAD)
+        return forks.Job(self.folder, PRELOAD)
 
-    def source(self, source, end=by_hand.Process.succeeds, where=None, **variables):
+    def source(self, source, end=forks.Process.succeeds, where=None, **variables):
         """Returns what `end` does for each rank, and leaves their output in `out` and `err`."""
         with self.job() as job:
             ranks = self._start(job, source, where or self.where, self.variables | variables)
@@ -81,34 +77,17 @@ class Runs:
 
     def failure(self, framework, variables=None, **settings):
         """Every rank's last line."""
-        return self.source(
-            self._call(framework, settings), by_hand.Process.fails, **variables or {}
-        )
+        return self.source(self._call(framework, settings), forks.Process.fails, **variables or {})
 
 
 def _module(framework, settings):
     return ["-m", f"frameworks.stock_scripts.{MODULES[framework]}", json.dumps(settings)]
 
 
-def _launch_variables():
-    paths = os.pathsep.join(str(Path(jobs.ROOT, "tests", name)) for name in ("", "support/preload"))
-    return {**QUIET, "PYTHONPATH": paths}
-
-
 def launch_apart(apart, framework, **settings):
     """Every rank's record of a job that the manual's torchrun starts on each host."""
-    network = dict(apart.network)
-    master = ["--master-addr", network.pop("MASTER_ADDR"), "--master-port"]
-    master.append(network.pop("MASTER_PORT"))
-
-    def on(number):
-        torchrun = ["torchrun", "--nnodes", 2, "--node-rank", number, *master]
-        command = apart.where[number].command([*torchrun, *_module(framework, settings)])
-        return jobs.run(command, env=_launch_variables() | network, cwd=apart.folder, timeout=300)
-
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        for done in threads.map(on, range(2)):
-            assert done.returncode == 0, done.stdout + done.stderr
+    variables = {name: value for name, value in apart.network.items() if "MASTER" not in name}
+    jobs.torchrun(apart.where, apart.folder, *_module(framework, settings), **LAUNCHED | variables)
     return records_in(apart.folder, 2)
 
 
@@ -116,19 +95,15 @@ def launch(launcher, framework, folder, **settings):
     """Every rank's record, and the output, of a job of 2 ranks that a real launcher starts."""
     port = namespaces.unused_port()
     command = {
-        "horosignrun": ["horosignrun", "-np", 2, "python"],
-        "mpirun": ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2, "python"],
-        "torchrun": ["torchrun", "--nproc-per-node", 2, "--master-port", port],
-        "accelerate": [
-            *("accelerate", "launch", "--multi_gpu", "--num_processes", 2),
-            *("--main_process_port", port),
-        ],
-        "python": ["python"],
-    }[launcher]
+        "horosignrun": "horosignrun -np 2 python",
+        "mpirun": "mpirun --allow-run-as-root --oversubscribe -np 2 python",
+        "torchrun": f"torchrun --nproc-per-node 2 --master-port {port}",
+        "accelerate": f"accelerate launch --multi_gpu --num_processes 2 --main_process_port {port}",
+        "python": "python",
+    }[launcher].split()
     command += _module(framework, settings)
-    done = jobs.run(command, env=_launch_variables() | NO_GLOO, cwd=folder, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return records_in(folder, 2), done.stdout + done.stderr
+    output = jobs.run_together([command], folder, env=LAUNCHED | NO_GLOO)
+    return records_in(folder, 2), output
 
 
 def assert_same_weights(first, second):

@@ -9,14 +9,13 @@ from pathlib import Path
 
 import pytest
 
-from support import jobs, namespaces
+from support import jobs
 
 SCRIPTS = Path(__file__).parent / "scripts"
 HOST = socket.gethostname()
 # The shell becomes the launcher, so that a rank knows where to send a signal.
 TELL_PID = ("sh", "-c", 'export LAUNCHER_PID=$$; exec "$@"', "sh")
 MPIRUN = ("mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none")
-MPICH = jobs.ROOT / ".venv-mpich/bin"
 
 
 @dataclass(frozen=True)
@@ -34,25 +33,17 @@ class Job:
 
     def run(self, folder):
         script = SCRIPTS / f"{self.script}.py"
-        python = MPICH / "python" if self.launcher == "mpich" else Path(sys.executable)
-        if not python.exists():
-            pytest.skip("needs MPICH's environment: run `make mpich`")
+        python = jobs.MPICH_PYTHON if self.launcher == "mpich" else Path(sys.executable)
+        jobs.need(python)
         program = [*jobs.with_torch(python), script, folder, self.fault, self.victim]
         if self.launcher != "hosts":
             launcher = MPIRUN if self.launcher == "mpirun" else [python.with_name("horosignrun")]
             return self._run([*launcher, "-np", self.ranks, *self.flags.split(), *program], folder)
-        if reason := namespaces.unavailable():
-            pytest.skip(reason)
-        with namespaces.cluster(self.ranks) as hosts:
+        with jobs.cluster(self.ranks) as hosts:
             return self._run(hosts.horosignrun(program, flags=self.flags.split()), folder)
 
     def _run(self, command, folder):
-        # Naming the transports spares each job the search for fast networks.
-        variables = {
-            "OMPI_MCA_pml": "ob1",
-            "OMPI_MCA_btl": "self,vader,tcp",
-            "OMP_NUM_THREADS": "1",
-        }
+        variables = {"OMP_NUM_THREADS": "1", **jobs.NO_SEARCH}
         done = jobs.run([*TELL_PID, *command], env=variables, timeout=240)
         ended_at = time.monotonic()
         return Ended(self, folder, done.returncode, done.stderr, ended_at, _survivors(folder))

@@ -1,4 +1,4 @@
-"""Each fault of docs/failures.md, with real processes and signals. Long jobs come first."""
+"""Each fault of docs/failures.md, with real processes and signals."""
 
 import json
 import re

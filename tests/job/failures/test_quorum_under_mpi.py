@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from support import jobs, namespaces
+from support import jobs
 
 pytestmark = pytest.mark.long
 
@@ -35,9 +35,7 @@ KILL = "os.kill(os.getpid(), signal.SIGKILL)"
     [("raise KeyError", 1, [1]), ("sys.exit(3)", 1, [1]), (KILL, 2, [1, 2, 3]), (KILL, 1, None)],
 )
 def test_half_goes_on_without_rank_0_only_if_its_death_is_certain(fault, slots, survivors):
-    if reason := namespaces.unavailable():
-        pytest.skip(reason)
-    with namespaces.cluster(2) as hosts:
+    with jobs.cluster(2) as hosts:
         program = [sys.executable, "-c", TRAIN, fault]
         done = jobs.run(hosts.horosignrun(program, slots=slots, flags=["--min-np", 1]), timeout=90)
     if survivors:

@@ -6,9 +6,11 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
 set(kernels ${CMAKE_CURRENT_SOURCE_DIR}/../../../csrc/kernels)
 add_subdirectory(${kernels} kernels)
+include_directories(${kernels}/..)
+set(KERNELS horosign_kernels CACHE STRING "A libhorosign_kernels.a that is already built")
 
 add_executable(serve serve.cpp cpu.cpp)
-target_link_libraries(serve PRIVATE horosign_kernels)
+target_link_libraries(serve PRIVATE ${KERNELS})
 if(CMAKE_CROSSCOMPILING)
   target_link_options(serve PRIVATE -static)
   return()
@@ -19,16 +21,10 @@ set(sanitizers -fsanitize=address,alignment,shift,signed-integer-overflow -fno-s
 add_executable(serve_grid serve.cpp grid.cpp)
 target_compile_options(serve_grid PRIVATE -Og -ffp-contract=off ${sanitizers})
 target_link_options(serve_grid PRIVATE ${sanitizers})
-target_link_libraries(serve_grid PRIVATE horosign_kernels)
+target_link_libraries(serve_grid PRIVATE ${KERNELS})
 
 add_subdirectory(${kernels}/cuda cuda)
 if(TARGET horosign_cuda)
-  # The real build, keeping its PTX and what ptxas says, for tests/install/test_cuda_build.py.
-  target_compile_options(horosign_cuda PRIVATE
-                         "$<$<COMPILE_LANGUAGE:CUDA>:--ptxas-options=-v;--keep>")
-  file(WRITE ${CMAKE_BINARY_DIR}/keep_log.sh "\"$@\" 2>ptxas.log || { cat ptxas.log; exit 1; }\n")
-  set_target_properties(horosign_cuda PROPERTIES
-                        CUDA_COMPILER_LAUNCHER "sh;${CMAKE_BINARY_DIR}/keep_log.sh")
   add_executable(serve_cuda serve.cpp cuda.cpp)
   target_link_libraries(serve_cuda PRIVATE horosign_cuda)
 endif()

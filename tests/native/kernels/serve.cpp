@@ -1,4 +1,4 @@
-// Runs the kernel calls that tests/support/kernel_server.py writes to stdin, so that one set of tests
+// Runs the kernel calls that support/kernel_server.py writes to stdin, so that one set of tests
 // reaches an emulator, a sanitizer and a GPU alike.
 //
 // A request is a run of 8-byte numbers: a count of buffers; for each its size, its distance from

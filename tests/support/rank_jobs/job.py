@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shlex
-import shutil
 import signal
 import socket
 import subprocess
@@ -12,11 +11,10 @@ import time
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
-from horosignrun._system import signal_when_parent_dies
-from support.jobs import environment, stop
+from support import jobs
 
-# Tells the ranks of the folder that holds the job's socket, and each rank's output.
-FOLDER_VARIABLE = "HOROSIGN_TEST_JOB"
+# Only in a rank. It holds the job's socket, and each rank's output.
+FOLDER = os.environ.get("HOROSIGN_TEST_JOB")
 START_SECONDS = 120
 END_SECONDS = 30
 STACK_SECONDS = 5
@@ -30,37 +28,39 @@ class Broken(Exception):
     """The ranks are out of step or gone, and have been stopped. Its text is the report."""
 
 
-class Job:
+class Job(contextlib.ExitStack):
     def __init__(self, kind, arguments, cwd):
         """Start ranks that run `pytest *arguments`."""
+        super().__init__()
         self.kind = kind
-        self._folder = Path(tempfile.mkdtemp(prefix="ranks-"))
+        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ranks-")))
         self._ranks = {}  # By connection.
         self._pids = []
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(str(self._folder / "socket"))
-        self._listener.listen(kind.size)
-        launcher = [kind.python, "-m", "horosignrun", "-np", kind.size]
-        command = [*launcher, *WRAPPER, kind.python, "-m", "pytest", *arguments]
+        self._listener = socket.create_server(f"{self._folder}/socket", family=socket.AF_UNIX)
+        self.enter_context(self._listener)
+        launcher = [kind.python, "-m", "horosignrun", "-np", kind.size, *WRAPPER]
+        command = [
+            *launcher,
+            kind.python,
+            "-m",
+            "pytest",
+            "-p",
+            f"{__package__}.inside",
+            *arguments,
+        ]
         variables = {
             "PATH": f"{kind.python.parent}{os.pathsep}{os.environ['PATH']}",
-            FOLDER_VARIABLE: str(self._folder),
+            "HOROSIGN_TEST_JOB": str(self._folder),
             "HOROSIGN_TIMEOUT_SECONDS": "60",
             "OMP_NUM_THREADS": "1",
             "PYTEST_ADDOPTS": "",
             "PYTEST_DEBUG_TEMPROOT": str(self._folder),
+            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         }
-        with (self._folder / "launcher").open("w") as log:
-            self._launcher = subprocess.Popen(
-                [str(word) for word in command],
-                env=environment(**variables | kind.variables),
-                cwd=cwd,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                preexec_fn=lambda: signal_when_parent_dies(signal.SIGTERM),
-            )
+        self._log = self._folder / "launcher"
+        self._launcher = self.enter_context(
+            jobs.started(command, self._log, env=variables | kind.variables, cwd=cwd)
+        )
 
     def connect(self):
         """Wait until every rank has collected its tests."""
@@ -68,6 +68,7 @@ class Job:
         while len(self._ranks) < self.kind.size:
             if wait([self._listener], 0.1):
                 connection = Connection(self._listener.accept()[0].detach())
+                self.enter_context(connection)
                 self._ranks[connection], pid = self._receive(connection, "a rank")
                 self._pids.append(pid)
             elif self._launcher.poll() is not None:
@@ -93,7 +94,7 @@ class Job:
                 rank = self._ranks[connection]
                 outcome, text = results[rank] = self._receive(connection, f"rank {rank}")
                 if outcome == "failed":
-                    stop(self._launcher)
+                    jobs.stop(self._launcher)
                     raise Broken(f"rank {rank} failed: {text}")
         if len({outcome for outcome, _ in results.values()}) > 1:
             self._give_up(f"the ranks' outcomes differ: {dict(sorted(results.items()))}")
@@ -116,12 +117,6 @@ class Job:
             self._show_stacks()
             self._give_up(f"the job still ran {END_SECONDS} s after its last test")
 
-    def close(self):
-        stop(self._launcher)
-        for end in (self._listener, *self._ranks):
-            end.close()
-        shutil.rmtree(self._folder)
-
     def _receive(self, connection, sender):
         with contextlib.suppress(EOFError, ConnectionError):
             return connection.recv()
@@ -142,5 +137,5 @@ class Job:
             time.sleep(0.05)
 
     def _give_up(self, reason):
-        stop(self._launcher)
-        raise Broken(f"{reason}\n\n{(self._folder / 'launcher').read_text(errors='replace')}")
+        jobs.stop(self._launcher)
+        raise Broken(f"{reason}\n\n{self._log.read_text(errors='replace')}")

@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from support.jobs import ROOT
+from support.jobs import MPICH_PYTHON
 
 # The files whose tests lean most on the transport, or on the number of ranks.
 CORE = frozenset({"collectives", "matching", "vote", "elastic", "stragglers"})
@@ -30,7 +30,7 @@ KINDS = [
     Kind("np3", 3, repeats=False),
     Kind("np4", 4),
     Kind("np5", 5),
-    Kind("mpich2", 2, python=ROOT / ".venv-mpich/bin/python"),
+    Kind("mpich2", 2, python=MPICH_PYTHON),
     # Each test once over ZeroMQ. horosignrun only starts these, and gives them torch's variables.
     Kind("zmq3", 3, variables={**ZEROMQ, "HOROSIGN_SECRET": "open sesame"}, core=CORE | TRAINING),
     Kind("zmq2", 2, variables=ZEROMQ, leaves_to=(3,)),
@@ -45,4 +45,4 @@ def is_long(item, kind):
 
 def runs_at(item, size):
     mark = item.get_closest_marker("ranks")
-    return mark is not None and (not mark.args or size in mark.args)
+    return not mark.args or size in mark.args

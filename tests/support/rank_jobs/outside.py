@@ -3,6 +3,7 @@
 import mpi4py
 import pytest
 
+from support.jobs import need
 from support.rank_jobs.job import Broken, Job
 from support.rank_jobs.kinds import KINDS, is_long, runs_at
 
@@ -15,6 +16,7 @@ class RankTest(pytest.Item):
         self.original, self.kind, self._jobs = original, kind, jobs
         # The ranks judge an xfail. Here it would excuse a crash too.
         self.own_markers += [mark for mark in original.own_markers if mark.name != "xfail"]
+        self.add_marker(pytest.mark.xdist_group(kind.name))
         if is_long(original, kind):
             self.add_marker("long")
 
@@ -22,8 +24,7 @@ class RankTest(pytest.Item):
         return *self.original.reportinfo()[:2], self.name
 
     def setup(self):
-        if not self.kind.python.exists():
-            pytest.skip(f"needs {self.kind.python}, which `make test` sets up")
+        need(self.kind.python)
         self._jobs.start(self)
 
     def runtest(self):
@@ -68,10 +69,8 @@ class Outside:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
-        places = [place for place, item in enumerate(items) if isinstance(item, RankTest)]
-        by_kind = sorted((items[place] for place in places), key=lambda t: KINDS.index(t.kind))
-        for place, test in zip(places, by_kind, strict=True):
-            items[place] = test
+        """The tests of a kind follow each other, so that one job serves them all."""
+        items.sort(key=lambda item: KINDS.index(item.kind) if isinstance(item, RankTest) else -1)
 
     def start(self, test):
         if self._job is None and test.kind.name not in self._cannot_start:
@@ -124,7 +123,7 @@ def _arguments(test):
     items = (item for item in test.session.items if isinstance(item, RankTest))
     return [
         *("-c", config.inipath, "--rootdir", config.rootpath, "-q", "--capture=no"),
-        *("-p", "no:cacheprovider", "-p", "no:hypothesispytest"),
+        *("-p", "no:cacheprovider"),
         *("--tb", config.option.tbstyle, "-o", f"verbosity_assertions={config.option.verbose}"),
         *(["--showlocals"] if config.option.showlocals else []),
         *dict.fromkeys(item.path for item in items if item.kind is test.kind),

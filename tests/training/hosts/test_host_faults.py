@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import horosign as hs
-from support import by_hand
+from support import forks
 from support.hosted import (
     Weights,
     assert_equal,
@@ -189,12 +189,12 @@ def test_rank_0_says_once_what_hosts_would_save(cluster, layout, voters, times):
 
 def come_late():
     if hs.rank() == 0:
-        by_hand.until(lambda: os.path.exists("go"))
+        forks.until(lambda: os.path.exists("go"))
     hs.barrier()
 
 
 def test_a_host_that_waits_for_a_late_one_says_so_on_its_own_console(cluster):
     ranks = cluster.start((1, 1), come_late, {"HOROSIGN_STALL_CHECK_TIME_SECONDS": "0.3"})
-    by_hand.until(lambda: re.search(r"on rank 1 has waited \d+ s for rank 0", ranks[1].err))
+    forks.until(lambda: re.search(r"on rank 1 has waited \d+ s for rank 0", ranks[1].err))
     cluster.job.release()
     assert [rank.wait() for rank in ranks] == [0, 0]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import horosign as hs
-from support import hosted, jobs, namespaces, reference
+from support import forks, hosted, jobs, reference
 from support.hosted import (
     SHAPES,
     Weights,
@@ -237,7 +237,6 @@ def vote_over_mpi():
 
 
 def test_the_same_holds_over_mpi(hosts):
-    with namespaces.cluster(2) as two:
-        command = two.horosignrun([sys.executable, "-c", hosted.source(vote_over_mpi)], slots=2)
-        done = jobs.run(command, env={"PYTHONPATH": str(jobs.ROOT / "tests")}, timeout=240)
+    command = hosts.horosignrun([sys.executable, "-c", forks.calling(vote_over_mpi)], slots=2)
+    done = jobs.run(command, env={"PYTHONPATH": str(jobs.ROOT / "tests")}, timeout=240)
     assert (done.returncode, done.stdout.count("done")) == (0, 4), done.stdout + done.stderr

@@ -1,6 +1,6 @@
-"""Ranks with no launcher: RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT are set by hand.
+"""Starts ranks with no launcher: RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT are set by hand.
 
-    with by_hand.Job(tmp_path) as job:
+    with forks.Job(tmp_path) as job:
         first, second = job.ranks("hs.init(); print(hs.size())", 2)
         assert first.succeeds() == "2\\n"
 
@@ -12,6 +12,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import itertools
 import json
 import os
 import signal
@@ -21,10 +22,20 @@ import textwrap
 import time
 from pathlib import Path
 
+from support import ROOT
 from support.namespaces import unused_port
 
 LIMIT_SECONDS = 90
 IMPORTS = "import json, os, pathlib, signal, socket, sys, time, torch, horosign as hs\n"
+WAIT = "while not os.path.exists('go'): time.sleep(0.01)"
+_numbers = itertools.count()
+
+
+def calling(function, /, *arguments, **options):
+    """The source with which a rank joins its job and calls `function`, which a test has defined."""
+    module = function.__module__.removeprefix("tests.")
+    call = f"inspect.unwrap(tests.{function.__name__})(*{arguments!r}, **{options!r})"
+    return f"import inspect, horosign as hs, {module} as tests; hs.init(); {call}"
 
 
 def until(condition, describe=str):
@@ -107,7 +118,7 @@ class Job(contextlib.AbstractContextManager):
             "source": IMPORTS + textwrap.dedent(source),
             "variables": {name: str(v) for name, v in variables.items() if v is not None},
             "namespaces": host.namespaces() if host else [],
-            "stem": str(self.folder / f"process{len(self._processes)}"),
+            "stem": str(self.folder / f"process{next(_numbers)}"),
         }
         print(json.dumps(request), file=_parent(self._preload).stdin, flush=True)
         self._processes.append(Process(request["stem"]))
@@ -128,18 +139,12 @@ class Job(contextlib.AbstractContextManager):
         (self.folder / "go").touch()
 
 
-WAIT = "while not os.path.exists('go'): time.sleep(0.01)"
-
-
 @functools.cache
 def _parent(preload):
     variables = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    command = [sys.executable, "-m", __name__, *preload]
     parent = subprocess.Popen(
-        [sys.executable, "-m", __name__, *preload],
-        cwd=Path(__file__).parents[1],
-        stdin=subprocess.PIPE,
-        text=True,
-        env=variables,
+        command, cwd=ROOT / "tests", stdin=subprocess.PIPE, text=True, env=variables
     )
     atexit.register(parent.communicate)
     return parent
