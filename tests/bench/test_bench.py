@@ -1,4 +1,4 @@
-"""`python -m horosign.bench` runs and counts bytes. Its times are not judged."""
+"""`python -m horosign.bench` counts bytes, and finds the link that a test has shaped."""
 
 import re
 
@@ -21,12 +21,19 @@ def test_it_reports_each_exchange_and_estimates_a_step():
 
 
 def test_across_hosts_it_measures_the_link_and_gives_a_line_to_paste():
-    with jobs.cluster(2, rate="100mbit") as hosts:
+    with jobs.cluster(2, rate="20mbit", round_trip=0.05) as hosts:
         flags = ["--parameters", "1e9", "--step-seconds", "0.01"]
-        job = jobs.run(hosts.horosignrun([*BENCH, *flags], slots=2))
+        job = jobs.run(hosts.horosignrun([*BENCH, *flags], slots=2), timeout=240)
     assert job.returncode == 0, job.stderr
-    assert re.search(r"carries [\d.]+ Mbit/s, with a round trip of [\d.]+ ms", job.stdout)
-    assert re.search(r"DDP with fp16 +[\d.]+", job.stdout)
+    link = re.search(r"carries ([\d.]+) Mbit/s, with a round trip of ([\d.]+) ms", job.stdout)
+    mbit, round_trip_ms = map(float, link.groups())
+    # So slow a link sets these times, even on a busy machine. A factor of two falls outside.
+    assert 12 < mbit < 30 and 45 < round_trip_ms < 90, job.stdout
+    # The link bounds each recipe, so a step takes as long as its bits for each parameter do.
+    for recipe, bits in {"DDP with fp16": 16 * 3 / 2, "a vote": 1, "Local(4)": 1.25 / 4}.items():
+        (ms,) = re.findall(rf"{re.escape(recipe)} +([\d.]+)", job.stdout)
+        on_the_wire_ms = bits * 1e9 / (mbit * 1e6) * 1e3
+        assert 0.99 * on_the_wire_ms < float(ms) < 1.5 * on_the_wire_ms, job.stdout
     assert re.search(r'hs.Local\(44, 1.1, 0.4.*, voters="hosts"\)', job.stdout)
 
 

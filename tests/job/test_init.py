@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from horosign import _log
-from support.jobs import ROOT, run, run_script
+from support.jobs import PRELOAD, ROOT, run, run_script
 
 CHECKS = [
     "queries",
@@ -44,7 +44,7 @@ def job(tmp_path_factory):
         ["mpirun", "-np", 3, sys.executable, script, tmp_path_factory.mktemp("job"), *CHECKS],
         timeout=240,
         env={
-            "PYTHONPATH": str(ROOT / "tests"),
+            "PYTHONPATH": f"{ROOT}/tests:{PRELOAD}",
             "OMP_NUM_THREADS": "1",
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

@@ -81,6 +81,7 @@ def test_strangers_at_a_ranks_port_neither_stop_the_job_nor_grow_it(job, secret)
                 print("up")
             if ending:
                 break
+            time.sleep(0.002)
     """
     ranks = job.ranks(source, 2, HOROSIGN_SECRET=secret)
     ranks[1].says("up")

@@ -23,7 +23,8 @@ def test_the_language_model_learns_across_a_slow_link_with_latency(tmp_path):
     with jobs.cluster(2, rate="20mbit", round_trip=ROUND_TRIP_SECONDS) as hosts:
         timing = hosts[0].command([sys.executable, "-c", TIME_A_CONNECTION, hosts[1].address])
         assert float(jobs.run(timing).stdout) >= ROUND_TRIP_SECONDS
-        output = jobs.torchrun(hosts, tmp_path, *program, HOROSIGN_SECRET="open sesame")
+        variables = {"HOROSIGN_SECRET": "open sesame", "PYTHONPATH": str(jobs.PRELOAD)}
+        output = jobs.torchrun(hosts, tmp_path, *program, **variables)
         on_the_link = hosts[1].tx_bytes()
     last_line = r"loss ([\d.]+) nats per byte; 2 replicas bit-identical; rank 0 sent ([\d.]+) MB"
     found = re.search(rf"{last_line}, fp32 allreduce sends ([\d.]+) MB", output)

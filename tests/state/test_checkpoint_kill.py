@@ -4,7 +4,7 @@ import signal
 
 import torch
 
-from support.jobs import run_script
+from support.jobs import run_script, with_torch
 
 # The kernel kills a process at the very write that takes a file past its limit.
 SCRIPT = """
@@ -20,7 +20,7 @@ SCRIPT = """
 
 
 def test_a_kill_in_the_middle_of_saving_leaves_the_previous_file_whole(tmp_path):
-    job = run_script(SCRIPT, None, cwd=tmp_path)
+    job = run_script(SCRIPT, None, python=with_torch(), cwd=tmp_path)
     assert job.returncode == -signal.SIGXFSZ, job.stderr
     assert [left.stat().st_size for left in tmp_path.glob("run.pt.*.partial")] == [4 * 10**6]
     state = torch.load(tmp_path / "run.pt", weights_only=True)["ranks"][0]["state"]

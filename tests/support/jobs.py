@@ -16,6 +16,7 @@ import pytest
 from horosignrun._system import signal_when_parent_dies
 from support import ROOT, namespaces
 
+PRELOAD = ROOT / "tests/support/preload"
 MPICH_PYTHON = ROOT / ".venv-mpich/bin/python"
 # The Python that starts without MPI. `make check-torchrun` names one that has none.
 PYTHON = os.environ.get("HOROSIGN_TEST_PYTHON", sys.executable)
@@ -45,7 +46,7 @@ def cluster(count, **links):
 
 def with_torch(python=sys.executable):
     """The words that start `python` sooner, for a program that begins by importing torch."""
-    folders = [str(ROOT / "tests/support/preload"), os.environ.get("PYTHONPATH")]
+    folders = [str(PRELOAD), os.environ.get("PYTHONPATH")]
     return ["env", f"PYTHONPATH={os.pathsep.join(filter(None, folders))}", python]
 
 

@@ -13,7 +13,7 @@ PRELOAD = (
     "frameworks.stock_scripts.sft",
 )
 QUIET = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
-LAUNCHED = QUIET | {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/tests/support/preload"}
+LAUNCHED = QUIET | {"PYTHONPATH": f"{ROOT}/tests:{jobs.PRELOAD}"}
 NO_GLOO = {"GLOO_SOCKET_IFNAME": "none"}  # There is no such interface, so Gloo cannot start.
 FIRST_CHECKPOINT = {
     "trainer": "out/checkpoint-6",

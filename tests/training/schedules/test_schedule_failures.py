@@ -1,11 +1,14 @@
 """Under a schedule, a rank that is late, gone or dead is named, and the survivors go on."""
 
+import json
 import re
+
+import torch
 
 from support.jobs import run_script, with_torch
 
 SETUP = """
-    import os, signal, sys, threading, time
+    import json, os, signal, sys, threading, time
     from pathlib import Path
     import torch
     import horosign as hs
@@ -95,7 +98,7 @@ def test_under_every_schedule_a_rank_says_which_frozen_one_it_waits_for(tmp_path
     """
     env = {"LOGS": str(tmp_path), "HOROSIGN_STALL_CHECK_TIME_SECONDS": "0.3"}
     job = run_script(SETUP + source, 2, python=with_torch(), env=env)
-    assert job.stdout.count("thawed") == 2, job.stdout + job.stderr
+    assert (job.returncode, job.stdout.count("thawed")) == (0, 2), job.stdout + job.stderr
 
 
 def test_a_rank_that_serves_several_optimizers_is_found_in_a_deadlock():
@@ -108,10 +111,10 @@ def test_a_rank_that_serves_several_optimizers_is_found_in_a_deadlock():
         print(error)
     """
     job = run_script(SETUP + source, 2, python=with_torch(), env={"HOROSIGN_TIMEOUT_SECONDS": "2"})
-    assert "ranks 0, 1 have blocked on different operations" in job.stdout, job.stderr
+    assert job.stdout.count("ranks 0, 1 have blocked on different operations") == 2, job.stderr
 
 
-def test_the_survivors_of_a_dead_rank_end_with_identical_replicas():
+def test_the_survivors_of_a_dead_rank_end_with_identical_replicas(tmp_path):
     source = """
     hs.init()
     pairs = [
@@ -121,9 +124,14 @@ def test_the_survivors_of_a_dead_rank_end_with_identical_replicas():
         wrap(hs.Local(4, 0.8, 0.6, delay=2, warmup_steps=1), hs.optim.Muon),
     ]
     kept = {f"thing{i}": thing for i, thing in enumerate(sum(pairs, ()))}
+    first_rank, starts = hs.rank(), []
+
+    def weights():
+        return [[p.tolist() for p in model.parameters()] for model, _ in pairs]
 
     @hs.elastic.run
     def train(state):
+        starts.append({"size": hs.size(), "step": state.steps, "weights": weights()})
         while state.steps < 12:
             if hs.size() == 3 and hs.rank() == 0 and state.steps == 7:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -136,14 +144,28 @@ def test_the_survivors_of_a_dead_rank_end_with_identical_replicas():
             optimizer.flush()
 
     train(hs.elastic.TorchState(steps=0, **kept))
-    own = [[p.tolist() for p in model.parameters()] for model, _ in pairs]
-    print("identical" if hs.allgather_object(own) == [own, own] else "different")
+    Path(str(first_rank)).write_text(json.dumps({"starts": starts, "end": weights()}))
     for pair in pairs:
         step(*pair)
     hs.barrier()
     """
-    job = run_script(SETUP + source, 3, flags=["--min-np", 2], python=with_torch(), timeout=240)
-    assert job.stdout.count("identical") == 2, job.stdout + job.stderr
+    flags = ["--min-np", 2]
+    job = run_script(SETUP + source, 3, flags=flags, python=with_torch(), cwd=tmp_path, timeout=240)
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert re.search(r"rank 0 on \S+ was killed by SIGKILL.*; going on with 2", job.stderr)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["1", "2"]
+    ours, theirs = (json.loads((tmp_path / rank).read_text()) for rank in "12")
+    assert ours == theirs
+    began, resumed = ours["starts"]
+    assert (began["size"], began["step"], resumed["size"]) == (3, 0, 2)
+    # The death may reach a survivor before it has committed the sixth step.
+    assert resumed["step"] in (3, 6)
+    # Replicas that had stood still, or gone back to the start, would be identical too.
+    for at_first, at_recovery, at_last in zip(
+        began["weights"], resumed["weights"], ours["end"], strict=True
+    ):
+        assert at_first != at_recovery != at_last != at_first
+        assert all(torch.tensor(values).isfinite().all() for values in at_last)
     assert job.stderr.count("call optimizer.flush()") == 1, job.stderr
 
 
