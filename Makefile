@@ -58,7 +58,8 @@ $(VENV)/.requirements-%: requirements-%.txt | $(VENV)/pyvenv.cfg
 # After the pinned torch, which the frameworks would otherwise choose, and one pip at a time.
 # Few of their files are ever imported, so those are compiled when they are.
 $(VENV)/.requirements-frameworks: private PIP_FLAGS := --no-compile
-$(VENV)/.requirements-frameworks: | $(VENV)/.requirements-dev $(VENV)/.requirements-test
+$(VENV)/.requirements-frameworks: | $(VENV)/.requirements-test
+$(VENV)/.requirements-test: | $(VENV)/.requirements-dev
 
 $(VENV)/.installed: $(PACKAGING)
 	"$(BIN)/pip" install --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/dev \

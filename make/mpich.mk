@@ -6,7 +6,7 @@ PURELIB := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 .PHONY: mpich
 mpich test test-long: $(MPICH_VENV)/.installed
 
-$(MPICH_VENV)/.installed: make/mpich.mk | $(VENV)/.installed
+$(MPICH_VENV)/.installed: make/mpich.mk | $(VENV)/pyvenv.cfg
 	rm -rf $(MPICH_VENV)
 	"$(BIN)/python" -m venv --without-pip $(MPICH_VENV)
 	"$(BIN)/pip" --python $(MPICH_VENV)/bin/python install --quiet mpich mpi4py

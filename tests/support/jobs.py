@@ -34,7 +34,7 @@ def environment(**extra):
 def need(*programs):
     for program in programs:
         if not shutil.which(program, path=environment()["PATH"]):
-            pytest.skip(f"{program} is not installed; docs/testing.md says what brings it")
+            pytest.skip(f"{program} is not installed")
 
 
 def cluster(count, **links):
