@@ -40,7 +40,10 @@ def lit(optimizer):
         def configure_optimizers(self):
             return optimizer
 
-    lightning.Trainer(max_steps=1, accelerator="cpu", barebones=True).fit(Module(), [0])
+    # Or Lightning asks MPI, which pytest's own process does not start.
+    alone = pytest.importorskip("lightning.fabric.plugins.environments").LightningEnvironment()
+    trainer = lightning.Trainer(max_steps=1, accelerator="cpu", barebones=True, plugins=[alone])
+    trainer.fit(Module(), [0])
 
 
 @pytest.mark.parametrize("framework", [accelerated, lit])
