@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import horosign as hs
-from support.scheduling import assert_replicas_equal, warns_on, wrap
+from support.scheduling import assert_replicas_equal, wrap
+from support.training import warns
 
 pytestmark = pytest.mark.ranks(3)
 SAMPLES, EPOCHS = 12, 3
@@ -119,5 +120,5 @@ def test_a_loop_that_passes_over_a_repeated_epoch_is_told(device):
             raise hs.HorosignError
         sampler.set_epoch(EPOCHS)
 
-    with warns_on(0, "back to epoch 0", "state.epoch"):
+    with warns("back to epoch 0", "state.epoch"):
         train(training.state)

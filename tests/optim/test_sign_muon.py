@@ -10,8 +10,8 @@ import torch
 import horosign as hs
 from horosign.optim import _matrices
 from support import reference as ref
-from support.scheduling import assert_equal, assert_replicas_equal, values, warns_on
-from support.training import fit, network, normal, push, weights
+from support.scheduling import assert_equal, assert_replicas_equal, values
+from support.training import fit, network, normal, push, warns, weights
 
 pytestmark = pytest.mark.ranks
 
@@ -102,7 +102,7 @@ def test_a_nan_skips_the_step_and_a_missing_gradient_counts_as_zeros(device):
     optimizer.step()
     before = values([*model, *(optimizer.state[p]["exp_avg"] for p in model)])
     model[0].grad[2, 2] = math.inf if hs.rank() else 0
-    with warns_on(0, "'0' on rank 1", "skipped"):
+    with warns("'0' on rank 1", "skipped"):
         optimizer.step()
     assert_equal([*model, *(optimizer.state[p]["exp_avg"] for p in model)], before)
     assert_replicas_equal(model)

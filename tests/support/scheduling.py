@@ -1,8 +1,6 @@
 """What the tests of both schedules share: a model whose gradients every rank can foresee."""
 
-import contextlib
 import gc
-import warnings
 
 import numpy as np
 import pytest
@@ -71,16 +69,6 @@ def assert_equal(params, expected):
 def assert_replicas_equal(params):
     for theirs in hs.allgather_object(values(params)):
         assert_equal(params, theirs)
-
-
-@contextlib.contextmanager
-def warns_on(rank, *words):
-    expected = hs.rank() == rank
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    found = [w for w in caught if all(word in str(w.message) for word in words)]
-    assert len(found) == expected, [str(w.message) for w in caught]
 
 
 class Twins:

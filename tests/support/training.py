@@ -114,14 +114,14 @@ def assert_same(first, second):
 
 
 @contextlib.contextmanager
-def warns(*phrases, times=1):
-    """The first rank, and only that, warns so often with all of `phrases`."""
+def warns(*phrases, times=1, rank=0):
+    """That rank, and no other, warns so often with all of `phrases`."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
     texts = [str(warning.message) for warning in caught]
     found = [text for text in texts if all(phrase in text for phrase in phrases)]
-    assert len(found) == (times if hs.rank() == 0 else 0), texts
+    assert len(found) == (times if hs.rank() == rank else 0), texts
 
 
 def payload_bytes():

@@ -20,10 +20,9 @@ from support.scheduling import (
     parameters,
     take_steps,
     values,
-    warns_on,
     wreck_cleared,  # noqa: F401
 )
-from support.training import build, fit, network, payload_bytes
+from support.training import build, fit, network, payload_bytes, warns
 
 pytestmark = pytest.mark.ranks
 
@@ -302,7 +301,7 @@ def test_a_rank_with_a_nan_abstains_and_restarts(device, bits):
     train(model, optimizer, range(3), device)
     optimizer.zero_grad()
     (model(training.batch(device)).sum() * (math.nan if hs.rank() == 1 else 1)).backward()
-    with warns_on(1, "'p0' on rank 1", "goes back to the shared weights"):
+    with warns("'p0' on rank 1", "goes back to the shared weights", rank=1):
         optimizer.step()
         train(model, optimizer, range(2), device)
         own = values(model.parameters())
@@ -377,7 +376,7 @@ def test_a_shutdown_without_a_flush_warns_and_training_can_go_on(device, name, d
     optimizer = wrap(params, name=name)
     take_steps(optimizer, range(5))
     hs.barrier()
-    with warns_on(0, "call optimizer.flush()"):
+    with warns("call optimizer.flush()"):
         hs.shutdown()
     hs.init()
     assert_replicas_equal(params)

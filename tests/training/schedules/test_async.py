@@ -22,10 +22,10 @@ from support.scheduling import (
     parameters,
     take_steps,
     values,
-    warns_on,
     wrap,
     wreck_cleared,  # noqa: F401
 )
+from support.training import warns
 
 pytestmark = pytest.mark.ranks
 
@@ -207,7 +207,7 @@ def test_rounds_wait_for_a_rank_that_is_max_backlog_behind(device, max_backlog):
 @two
 def test_a_rank_whose_ballots_are_discarded_is_warned_once(device):
     optimizer = wrap(parameters(device), hs.Async(0.5, quorum=1))
-    with warns_on(1, "rank 1", "data goes unused"):
+    with warns("rank 1", "data goes unused", rank=1):
         for step in range(12):
             in_turn(optimizer, 0, [step])
             in_turn(optimizer, 1, [step])
@@ -223,7 +223,7 @@ def test_a_rank_with_a_nan_keeps_its_state_and_casts_nothing(device):
     if hs.rank() == 1:
         state = copy.deepcopy(optimizer.state_dict()["state"])
         params[2].grad[0] = torch.inf
-        with warns_on(1, "'p2' on rank 1", "skipped"):
+        with warns("'p2' on rank 1", "skipped", rank=1):
             optimizer.step()
         torch.testing.assert_close(optimizer.state_dict()["state"], state, rtol=0, atol=0)
     optimizer.flush()

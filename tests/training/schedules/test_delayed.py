@@ -17,10 +17,10 @@ from support.scheduling import (
     parameters,
     take_steps,
     values,
-    warns_on,
     wrap,
     wreck_cleared,  # noqa: F401
 )
+from support.training import warns
 
 pytestmark = pytest.mark.ranks
 
@@ -152,7 +152,7 @@ def test_an_edit_through_data_is_adopted(device, dtype, local_update):
 def test_an_edit_that_sees_the_local_step_leaves_the_replicas_identical(device, rule):
     params = parameters(device)
     optimizer = wrap(params, hs.Delayed(), rule)
-    with warns_on(0, "'p0'", "shared_weights()"):
+    with warns("'p0'", "shared_weights()"):
         for step in range(5):
             take_steps(optimizer, [step])
             params[0].data.mul_(0.5)
@@ -215,7 +215,7 @@ def test_a_nan_on_one_rank_keeps_its_state_and_drops_the_verdict_everywhere(devi
     take_steps(optimizer, range(2))
     optimizer.flush()
     weights, state = values(params), copy.deepcopy(optimizer.state_dict()["state"])
-    with warns_on(0, "'p1' on rank 1", "skipped"):
+    with warns("'p1' on rank 1", "skipped"):
         spoiled_step(optimizer, params, 2)
         if hs.rank() == 1:
             assert_equal(params, weights)
@@ -233,7 +233,7 @@ def test_a_nan_on_one_rank_keeps_its_state_and_drops_the_verdict_everywhere(devi
 @two
 def test_a_nan_can_count_as_zeros_or_raise_on_every_rank(device):
     twins = Twins(parameters(device), on_nonfinite="zero")
-    with warns_on(0, "on rank 1", "zeros"):
+    with warns("on rank 1", "zeros"):
         spoiled_step(twins.optimizer, twins.params, 0)
         for p, reference in zip(twins.params, twins.references, strict=True):
             reference.step([gradient(p, 0, 0), np.zeros(p.shape)])

@@ -14,10 +14,10 @@ from support.scheduling import (
     parameters,
     take_steps,
     values,
-    warns_on,
     wrap,
     wreck_cleared,  # noqa: F401
 )
+from support.training import warns
 
 pytestmark = pytest.mark.ranks(2)
 # Under Async the default quorum of two ranks is both, so that a run can be repeated bit for bit.
@@ -179,7 +179,7 @@ def test_the_last_verdict_moves_an_edit_of_a_few_elements_which_can_be_undone_to
     params, optimizer = trained(device, kind)
     kept = copies(params)
     params[1].data[0] = 7 + hs.rank()
-    with warns_on(0, "'p1'", "shared_weights()"):
+    with warns("'p1'", "shared_weights()"):
         optimizer.flush()
     assert_replicas_equal(params)
     assert ((params[1][0] - 7).abs() < 0.2).all() and (params[1][0] != 7).all()

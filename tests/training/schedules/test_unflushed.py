@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import horosign as hs
-from support.scheduling import assert_replicas_equal, parameters, take_steps, values, warns_on, wrap
+from support.scheduling import assert_replicas_equal, parameters, take_steps, values, wrap
+from support.training import warns
 
 pytestmark = pytest.mark.ranks
 
@@ -60,7 +61,7 @@ def test_replicas_are_identical_after_shutdown_and_init(device, schedule, rule, 
     params = parameters(device, dtype)
     optimizer = wrap(params, SCHEDULES[schedule], rule)
     step_in_turns(optimizer)
-    with warns_on(0, "flush()"):
+    with warns("flush()"):
         restart()
     with silence():
         take_steps(optimizer, range(more_steps))
@@ -115,7 +116,7 @@ def test_weights_that_are_loaded_after_shutdown_stay(device):
     params = parameters(device, torch.bfloat16)
     optimizer = wrap(params, SCHEDULES["Async"])
     step_in_turns(optimizer)
-    with warns_on(0, "flush()"):
+    with warns("flush()"):
         restart()
     params[0].data.fill_(3)
     optimizer.flush()
@@ -128,7 +129,7 @@ def test_shutdown_warns_once_for_all_optimizers(device):
     optimizers = [wrap(parameters(device), schedule) for schedule in SCHEDULES.values()]
     for optimizer in optimizers:
         step_in_turns(optimizer)
-    with warns_on(0, "flush()"):
+    with warns("flush()"):
         restart()
         del optimizer, optimizers
         gc.collect()
@@ -141,7 +142,7 @@ def test_dropping_an_optimizer_warns_whichever_rank_has_stepped(device, schedule
     optimizer = wrap(parameters(device), SCHEDULES[schedule])
     take_steps(optimizer, range(3) if hs.rank() in steppers else [])
     hs.barrier()
-    with warns_on(0, "flush()"):
+    with warns("flush()"):
         del optimizer
         gc.collect()
 
@@ -151,7 +152,7 @@ def test_the_first_member_of_a_process_set_warns(device):
     process_set = hs.add_process_set([1, 2])
     optimizer = wrap(parameters(device), hs.Delayed(), process_set=process_set)
     step_in_turns(optimizer)
-    with warns_on(1, "flush()"):
+    with warns("flush()", rank=1):
         restart()
 
 
