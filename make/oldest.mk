@@ -6,10 +6,11 @@ OLDEST_BIN := $(CURDIR)/$(OLDEST_VENV)/bin
 # What the frameworks' tests need besides. The newest trl and pyarrow need a newer NumPy.
 OLDEST_COMPANIONS := trl==1.13.0 peft==0.21.0 datasets==4.7.0 pyarrow==21.0.0 tensorboard
 OLDEST_TOOLS := pytest hypothesis tqdm scikit-build-core pybind11 cmake ninja
-# Besides the tests that are marked `ranks`.
-OLDEST_CORE := test_start_up.py or test_torchrun.py or test_host_shards.py or test_run.py \
-  or test_host_checkpoints.py or test_released.py or test_torch_internals.py \
-  or test_unwrapped_optimizers.py
+# Named one by one, because other files import what this environment lacks.
+OLDEST_CORE = $(shell grep -rl --include='test_*.py' pytest.mark.ranks tests) \
+  $(addprefix tests/,job/test_start_up.py job/test_torchrun.py launcher/test_run.py \
+    training/hosts/test_host_shards.py state/test_host_checkpoints.py package/test_released.py \
+    package/test_torch_internals.py optim/test_unwrapped_optimizers.py)
 OLDEST_PARTS := test-oldest-core test-oldest-frameworks
 
 .PHONY: test-oldest build-oldest $(OLDEST_PARTS)
@@ -22,7 +23,7 @@ test-oldest: $(OLDEST_PARTS)
 
 # Of the ranks' tests, those on two ranks over MPI and on three over ZeroMQ.
 test-oldest-core: build-oldest
-	"$(OLDEST_BIN)/pytest" --ignore tests/frameworks -k 'np2 or zmq3 or $(OLDEST_CORE)' $(ARGS)
+	"$(OLDEST_BIN)/pytest" $(OLDEST_CORE) -k 'not (np1 or np3 or np4 or mpich2)' $(ARGS)
 
 test-oldest-frameworks: build-oldest
 	"$(OLDEST_BIN)/pytest" tests/frameworks $(ARGS)

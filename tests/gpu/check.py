@@ -31,11 +31,11 @@ COLLECTIVES = [
     TESTS / f"collectives/test_{name}.py" for name in ("vote", "collectives", "matching")
 ]
 LOCAL_AND_MUON = [TESTS / "training/local/test_local.py", TESTS / "optim/test_sign_muon.py"]
-# The frameworks' tests import what a machine with a GPU may lack, and none is marked `ranks`.
-LEFT_OUT = [*COLLECTIVES, TESTS / "frameworks"]
+# Only these files are collected, because others import what a machine with a GPU may lack.
+RANKS = [path for path in sorted(TESTS.rglob("test_*.py")) if "mark.ranks" in path.read_text()]
 HALVES = {
     "collectives": COLLECTIVES,
-    "training": [TESTS, "-m", "ranks", *(f"--ignore={path}" for path in LEFT_OUT)],
+    "training": ["-m", "ranks", *(path for path in RANKS if path not in COLLECTIVES)],
 }
 
 
