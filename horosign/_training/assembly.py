@@ -13,8 +13,7 @@ from horosign._collectives.options import OP_NAMES, Average, MajorityVote
 from horosign._job.hosts import Hosts
 from horosign._job.process_sets import ProcessSet
 from horosign._kernels import Rule
-from horosign._training.common.options import Options
-from horosign._training.common.replica import Replica
+from horosign._training.common.replica import Options, Replica
 from horosign._training.common.voters import HostVoters, Voters, Who, choose
 from horosign._training.driver import Driver
 from horosign._training.gradients.asynchronous import AsyncSchedule, limits_for

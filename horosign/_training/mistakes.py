@@ -1,7 +1,7 @@
 """Noticing that a wrapped optimizer is driven by something that does not know of horosign."""
 
+import gc
 import traceback
-import weakref
 from collections.abc import Sequence
 
 import torch
@@ -17,16 +17,15 @@ _REPLACEMENTS = {
     "pytorch_lightning": "lightning.Trainer(strategy=horosign.lightning.HorosignStrategy())",
     "accelerate": "horosign.accelerate.Accelerator",
 }
-_ddp_wrappers: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
-def _note_ddp(parent: torch.nn.Module, name: str, child: torch.nn.Module) -> None:
-    """DDP leaves no mark on a parameter, so each wrapper is noted as it takes in its model."""
-    if isinstance(parent, DistributedDataParallel):
-        _ddp_wrappers.add(parent)
-
-
-torch.nn.modules.module.register_module_module_registration_hook(_note_ddp)
+def _is_under_ddp(entries: Sequence[Entry]) -> bool:
+    """Only the heap can tell, because DDP leaves no mark on a parameter."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return False
+    ours = {id(entry.parameter) for entry in entries}
+    wrappers = (own for own in gc.get_objects() if issubclass(type(own), DistributedDataParallel))
+    return any(not ours.isdisjoint(map(id, wrapper.parameters())) for wrapper in wrappers)
 
 
 def _calling_framework() -> str | None:
@@ -41,8 +40,7 @@ def _calling_framework() -> str | None:
 
 def warn_of_stock_classes(entries: Sequence[Entry], members: Members, is_adopted: bool) -> None:
     """In the first step of a member."""
-    under_ddp = {id(parameter) for ddp in _ddp_wrappers for parameter in ddp.parameters()}
-    if any(id(entry.parameter) in under_ddp for entry in entries):
+    if _is_under_ddp(entries):
         _log.warn(
             "this model is also wrapped in DistributedDataParallel, which sends every gradient in "
             "full, so horosign saves no bytes; train the bare model",

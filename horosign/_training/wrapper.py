@@ -27,7 +27,8 @@ from horosign._job import session as _session
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
 from horosign._torch import setting
 from horosign._training.assembly import assemble
-from horosign._training.common.options import Grouping, Options
+from horosign._training.common.plan import Grouping
+from horosign._training.common.replica import Options
 from horosign._training.common.voters import Who
 from horosign._training.driver import Driver
 from horosign._training.gradients.asynchronous import AsyncSchedule

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from horosign._training.common.options import Grouping
 from horosign.optim._parameters import Entry, select
+
+Grouping = int | Sequence[Sequence[torch.Tensor]] | None
 
 # Enough buckets that most of the exchange overlaps backward, none so small that latency rules it.
 _BUCKETS = 16

@@ -1,24 +1,38 @@
 """One wrapped optimizer on this rank: its parameters, and what its ranks must have in common."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 import torch
 
-from horosign._collectives.options import OP_NAMES, MajorityVote
+from horosign._collectives.compression import Compressor
+from horosign._collectives.options import OP_NAMES, Exchange, MajorityVote
 from horosign._job.reports import digest
 from horosign._training.common import checks
 from horosign._training.common.barrier import Barrier
 from horosign._training.common.meter import Meter
-from horosign._training.common.options import Options
 from horosign._training.common.ownership import Ownership
 from horosign._training.common.peers import Peers
-from horosign._training.common.plan import Plan
+from horosign._training.common.plan import Grouping, Plan
 from horosign._training.common.report import Digests
 from horosign._training.common.same_data import SameData, describe_gradients
 from horosign._training.common.voters import Voters
 from horosign.optim._base import SignOptimizerBase
-from horosign.optim._nonfinite import Skips
+from horosign.optim._nonfinite import Policy, Skips
 from horosign.optim._parameters import Entry, Groups, Parameters
+
+
+@dataclass(frozen=True)
+class Options:
+    op: int
+    compression: Compressor
+    predivide: float
+    grouping: Grouping
+    sparse_as_dense: bool
+    exchange: Exchange
+    abstain: bool
+    overlap: bool
+    on_nonfinite: Policy
 
 
 class Replica:

@@ -30,9 +30,8 @@ from horosign._training.gradients.reducers.base import Move, Reducer
 from horosign._training.gradients.swaps import Lifted
 from horosign._training.gradients.synchronous import Synchronous
 from horosign._training.gradients.weights.base import STILL, MakeWeights
-from horosign._training.schedules.base import Schedule
+from horosign._training.schedules.base import Schedule, WarmUp
 from horosign._training.schedules.choices import Delayed
-from horosign._training.schedules.warm_up import WarmUp
 from horosign.optim._bucket import first_nonfinite
 from horosign.optim._parameters import Entry, select
 

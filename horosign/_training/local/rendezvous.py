@@ -20,8 +20,8 @@ from horosign._job.reports import post
 from horosign._job.session import Label
 from horosign._training.common.chain import Awaitable, Chain, Operations
 from horosign._training.common.peers import ordinal
+from horosign._training.schedules.base import WarmUp
 from horosign._training.schedules.deferred import Deferred
-from horosign._training.schedules.warm_up import WarmUp
 
 _POLL_SECONDS = 0.001
 

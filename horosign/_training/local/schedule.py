@@ -19,9 +19,8 @@ from horosign._training.local import rendezvous
 from horosign._training.local.flushes import Flushes
 from horosign._training.local.rendezvous import Intent, Participant
 from horosign._training.local.turns import Turn, Turns
-from horosign._training.schedules.base import Schedule
+from horosign._training.schedules.base import Schedule, WarmUp
 from horosign._training.schedules.choices import Local
-from horosign._training.schedules.warm_up import WarmUp
 from horosign.optim._nonfinite import Skips, rule_on_distance
 from horosign.optim._parameters import Entry, select
 from horosign.optim._shards import own_shard

@@ -11,8 +11,7 @@ from horosign._collectives.options import OP_NAMES, Average, Sum
 from horosign._collectives.requests import Reduce
 from horosign._job.session import Label
 from horosign._training.common.chain import Chain
-from horosign._training.common.options import Options
-from horosign._training.common.replica import Replica
+from horosign._training.common.replica import Options, Replica
 from horosign._training.common.voters import Voters
 from horosign._training.gradients.reducers.base import Move, Reducer, Transfer
 from horosign.optim._parameters import Entry, Gradients, Groups, select

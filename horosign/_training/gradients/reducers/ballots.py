@@ -9,7 +9,7 @@ import torch
 from horosign._collectives import options, requests
 from horosign._job.process_sets import ProcessSet, resolve
 from horosign._job.session import Label, Pending
-from horosign._training.common.options import Options
+from horosign._training.common.replica import Options
 from horosign._training.common.voters import Voters
 from horosign._training.gradients.reducers.voting import Signs
 from horosign.optim._bucket import Bucket
