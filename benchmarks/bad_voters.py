@@ -15,7 +15,7 @@ from benchmarks.report import IMAGES, picture, put_table
 from benchmarks.store import Store
 from benchmarks.tasks import FASHION_MNIST
 
-RANKS, STEPS, STEPS_A_POINT = sized((7, 600, 50), quick=(3, 4, 2))
+RANKS, STEPS, STEPS_A_POINT = sized((7, 600, 50), quick=(3, 50, 50))
 TASK = replace(FASHION_MNIST, batch_size=64 * RANKS)
 IN_EVERY_CASE = [
     synchronous("signum", 2e-3),

@@ -27,7 +27,7 @@ Steps = Mapping[str, Callable[[], object]]  # By contender.
 Seconds = dict[str, list[float]]  # By contender, one for each turn.
 
 TRANSPORTS = MPI, ZEROMQ, WITH_SECRET = "MPI", "ZeroMQ", "ZeroMQ with a secret"
-_LIMIT_SECONDS = 1800
+_LIMIT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,9 @@ def _start_by_hand(hosts: Hosts, cluster: namespaces.Cluster | None, program: li
 
 def _execute(command: list[str], variables: dict[str, str]) -> None:
     job = subprocess.run(
-        ["timeout", str(_LIMIT_SECONDS), *command],
+        ["timeout", "--foreground", str(_LIMIT_SECONDS), *command],  # So that Ctrl-C reaches it.
         cwd=ROOT,
-        env={**os.environ, "OMP_NUM_THREADS": "1", "HOROSIGN_LOG_LEVEL": "ERROR", **variables},
+        env={**os.environ, "OMP_NUM_THREADS": "1", **variables},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,  # Shown only on a failure, since torchft cannot be hushed.

@@ -69,7 +69,7 @@ def _small_parameters() -> Row:
     works = [many.step, one.step, torch_alone([(64,)] * 1000), torch_alone([(64_000,)])]
     ours_many, ours_one, torch_many, torch_one = _median_ms(works, 101)
     require_equal_replicas(many.model.parameters())
-    ours, torchs = ours_many - ours_one, torch_many - torch_one  # A thousand times µs each.
+    ours, torchs = ours_many - ours_one, torch_many - torch_one  # In ms a thousand, so µs each.
     figure = f"{ours:.1f} µs - {torchs:.1f} µs = {ours - torchs:.1f} µs"
     return "a step's time for each parameter, beyond that with fused SGD alone", figure
 

@@ -94,7 +94,7 @@ def recipes() -> None:
     for own, entrant in zip(field, QUALITY, strict=True):
         peers = own.against(adamw), own.against(muon)
         rows.append([own.label, own.with_range(), *peers, share_of_bytes(own.seeds[0])])
-        if entrant.on_any_ranks:
+        if entrant.on_other_ranks:
             by_ranks.append([own.label, *(cell(own.on(ranks)) for ranks in sizes)])
     put_table(PAGE, "Recipes", header, rows)
     put_table(PAGE, "Ranks", ["Contender", *(f"{ranks} ranks" for ranks in sizes)], by_ranks)

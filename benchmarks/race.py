@@ -195,9 +195,8 @@ def _column(field: Field) -> dict[str, str]:
     raced = [recipe for recipe, steps in field.steps.items() if steps < math.inf]
     for recipe in sorted(raced, key=lambda recipe: (ways.index(recipe.way), recipe.has_muon)):
         best = field.best(recipe.contender)
-        text = (
-            f"{field.seconds(best):.0f} = {field.steps[best]:.0f} at {field.step(best) * 1e3:.0f}"
-        )
+        steps, step = field.steps[best], field.step(best)
+        text = f"{field.seconds(best):.0f} = {steps:.0f} at {step * 1e3:.0f}"
         cells[best.contender] = f"{text} [{best.size}]" if best.size else text
     return cells | {
         "**Best peer with AdamW ÷ horosign**": ratio(field.seconds, field.best(ADAMW_PEERS), ours),

@@ -70,7 +70,7 @@ class Entrant(NamedTuple):
     start: Recipe  # Of its search.
     neighbours: Callable[[Recipe], list[Recipe]] = other_rates
     seeds: Sequence[int] = SEEDS
-    on_any_ranks: bool = False  # Dense steps are the same sums on any number, so they are not.
+    on_other_ranks: bool = False  # Dense steps need none: they are the same sums on any number.
 
 
 ADAMW, MUON = Recipe(DENSE, "adamw", warm_up=0.2, clip=1.0), Recipe(DENSE, "muon")
@@ -79,9 +79,9 @@ RULES = ["adamw", "sgd", "signadamw", "signum", "lion", "signsgd"]
 QUALITY = [
     Entrant(ADAMW, others_of_each),
     Entrant(MUON),
-    Entrant(Recipe(VOTE, "signmuon"), on_any_ranks=True),
+    Entrant(Recipe(VOTE, "signmuon"), on_other_ranks=True),
     Entrant(replace(MUON_LOCAL, bits=32)),
-    Entrant(MUON_LOCAL, on_any_ranks=True),
+    Entrant(MUON_LOCAL, on_other_ranks=True),
     Entrant(replace(MUON_LOCAL, exchange="sharded"), lambda _: []),
     Entrant(replace(ADAMW, way=LOCAL, size=16), seeds=SEEDS[:1]),
     Entrant(Recipe(LOCAL, "muon", size=44, outer=(1.1, 0.4), exchange="sharded"), seeds=SEEDS[:1]),

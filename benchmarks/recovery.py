@@ -82,6 +82,8 @@ def _train(kind: Any, victim: int, delay: float) -> dict[str, float]:
 
 
 def kills(trials: int = sized(20, quick=1), seed: int = random.randrange(10**6)) -> None:
+    if trials < 1:
+        sys.exit("--trials must be at least 1")
     host, dice = Hosts(slots=RANKS, flags=("--min-np", str(RANKS - 1))), random.Random(seed)
     rows, times, failures = [], [], 0
     print(f"seed {seed}", flush=True)

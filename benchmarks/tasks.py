@@ -12,8 +12,9 @@ import common
 import fashion_mnist
 import horosign as hs
 import language_model
+from benchmarks import sized
 
-HELD_OUT_WINDOWS = 2048
+HELD_OUT_WINDOWS = sized(2048, quick=128)
 
 
 @dataclass(frozen=True)
