@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
-import sys
 from collections.abc import Callable, Mapping
-from types import FrameType
 from typing import Any
 
 import torch
@@ -20,20 +19,15 @@ from torch.utils.data import IterableDataset
 from horosign._collectives.checksums import checksums
 from horosign._collectives.objects import allgather_plain, broadcast_plain
 from horosign._errors import MismatchError
-from horosign._frameworks import (
-    ends,
-    joining,
-    lightning_loops,
-    lightning_saves,
-    private,
-    step_numbers,
-)
-from horosign._frameworks.points import Point
-from horosign._frameworks.team import Team, take_options
+from horosign._frameworks import private, startup
+from horosign._frameworks.data import uneven
+from horosign._frameworks.learner import Learner, take_options
+from horosign._frameworks.lightning import loops, saves
+from horosign._frameworks.lightning.logs import StepLogs
 from horosign._job import lifecycle
 from horosign._job.reports import digest
 from horosign._torch import setting
-from horosign._training.handle import after_training_loss
+from horosign._training.handle import Async, Handle, Local, after_training_loss
 from horosignrun import _launched
 
 __all__ = ["HorosignStrategy"]
@@ -50,18 +44,20 @@ _KEPT_KEYWORDS = {
     "timeout",
 }
 _PROGRESS = ("epoch", "global_step", "loops", "lr_schedulers")  # Keys of a checkpoint.
-_LOGGING = "lightning.pytorch.trainer.connectors.logger_connector.result"
 
 
 def _is_under_mpi() -> bool:
     return _launched.innermost(False) == "mpi" and _launched.announced()[0] > 1
 
 
-# Lightning starts MPI to ask this wherever mpi4py is installed, as horosign has it be. That fails
-# with no MPI library, and confuses the processes that Lightning then starts.
-MPIEnvironment.detect = staticmethod(
-    lambda detect=MPIEnvironment.detect: _is_under_mpi() and detect()
-)
+@functools.wraps(_detect_stock_mpi := MPIEnvironment.detect)
+def _detect_mpi() -> bool:
+    return _is_under_mpi() and _detect_stock_mpi()
+
+
+# Lightning starts MPI to ask this wherever mpi4py is installed, as it is with horosign. That fails
+# with no MPI library, and confuses the processes that it then starts. No setting turns it off.
+MPIEnvironment.detect = staticmethod(_detect_mpi)
 
 
 class _Launched(TorchElasticEnvironment):
@@ -71,31 +67,31 @@ class _Launched(TorchElasticEnvironment):
         pass
 
 
-class _Steward(Callback):
-    """The first callback. A strategy's own hooks run only after the user's."""
+class _FirstCallback(Callback):
+    """A strategy's own hooks run only after the user's callbacks."""
 
     def on_train_batch_end(self, trainer: Any, *_: object) -> None:
-        trainer.strategy._numbers.after_batch(trainer, trainer.strategy._may_be_uneven)
+        trainer.strategy._step_logs.after_batch(trainer, trainer.strategy._may_be_uneven)
         trainer.strategy._log_metrics(trainer, least_steps=trainer.log_every_n_steps)
 
     def on_train_epoch_start(self, trainer: Any, _: object) -> None:
         averagers = (own for own in trainer.callbacks if isinstance(own, StochasticWeightAveraging))
         is_due = any(own.swa_start <= trainer.current_epoch <= own.swa_end + 1 for own in averagers)
-        if is_due and trainer.strategy._team.has_schedule:
-            trainer.strategy._settle("an update of the average of the weights")
+        if is_due and trainer.strategy._learner.has_schedule:
+            trainer.strategy._learner.sync.synchronize("an update of the average of the weights")
 
     def on_train_epoch_end(self, trainer: Any, _: object) -> None:
         if trainer.strategy._may_be_uneven:  # Before any hook waits for a rank that still steps.
-            trainer.strategy._settle("the end of an epoch")
-            trainer.strategy._numbers.catch_up()
+            trainer.strategy._learner.sync.synchronize("the end of an epoch")
+            trainer.strategy._step_logs.catch_up()
 
     def on_validation_start(self, trainer: Any, _: object) -> None:
-        trainer.strategy._settle("an evaluation")
+        trainer.strategy._learner.sync.synchronize("an evaluation")
 
     def on_train_end(self, trainer: Any, _: object) -> None:
-        trainer.strategy._settle("the end of training")
-        lightning_loops.act_on_signals(trainer)
-        trainer.strategy._settle_averages()
+        trainer.strategy._learner.sync.synchronize("the end of training")
+        loops.act_on_signals(trainer)
+        trainer.strategy._synchronize_averages()
         trainer.strategy._log_metrics(trainer, least_steps=1)
 
 
@@ -112,7 +108,7 @@ class HorosignStrategy(DDPStrategy):
     strategy_name = "horosign"
 
     def __init__(self, **kwargs: Any) -> None:
-        self._team = Team(take_options(kwargs))
+        self._learner = Learner(take_options(kwargs))
         if unknown := sorted(kwargs.keys() - _KEPT_KEYWORDS):
             raise TypeError(
                 f"HorosignStrategy takes no {', '.join(unknown)}. It has DistributedOptimizer's "
@@ -120,12 +116,12 @@ class HorosignStrategy(DDPStrategy):
             )
         # Lightning's own launcher sets no RANK, and has yet to start the other ranks.
         if _is_under_mpi() or ("RANK" in os.environ and _launched.announced()[0] > 1):
-            joining.find_job()
+            startup.find_job()
             kwargs.setdefault("cluster_environment", _Launched())
         super().__init__(**kwargs | {"process_group_backend": "horosign"})
-        self._saves = lightning_saves.Saves(self)
+        self._saves = saves.Saves(self)
         self._step_logged = 0
-        self._numbers = step_numbers.StepNumbers(self._team)
+        self._step_logs = StepLogs(self._learner)
         self._may_be_uneven = False  # Whether ranks may end an epoch at different steps.
 
     @property
@@ -143,27 +139,27 @@ class HorosignStrategy(DDPStrategy):
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def setup_distributed(self) -> None:
-        with joining.replacing_backend("Lightning", lifecycle.init):
+        with startup.replacing_backend("Lightning", lifecycle.init):
             super().setup_distributed()
         lifecycle.init()
-        joining.require_same_job("Lightning", self.global_rank, self.world_size)
-        lightning_saves.take_charge(self.lightning_module.trainer)
+        startup.require_same_job("Lightning", self.global_rank, self.world_size)
+        saves.take_charge(self.lightning_module.trainer)
 
     def setup(self, trainer: Any) -> None:
-        others = [callback for callback in trainer.callbacks if not isinstance(callback, _Steward)]
-        trainer.callbacks = [_Steward(), *others]
-        lightning_loops.take_charge(trainer)
+        others = [own for own in trainer.callbacks if not isinstance(own, _FirstCallback)]
+        trainer.callbacks = [_FirstCallback(), *others]
+        loops.take_charge(trainer)
         if trainer.state.fn == "fit":
-            self._team.clear()
-            self._numbers = step_numbers.StepNumbers(self._team)
-            self._team.points.is_idle = True
+            self._learner.clear()
+            self._step_logs = StepLogs(self._learner)
+            self._learner.sync.is_idle = True
             super().setup(trainer)
         else:  # DDP's would broadcast every weight.
             Strategy.setup(self, trainer)
 
     def _setup_model(self, model: torch.nn.Module) -> torch.nn.Module:
-        self._team.add(model)
-        self._team.broadcast(model)
+        self._learner.add(model)
+        self._learner.broadcast(model)
         return model
 
     def configure_ddp(self) -> None:
@@ -171,14 +167,15 @@ class HorosignStrategy(DDPStrategy):
 
     def setup_optimizers(self, trainer: Any) -> None:
         super().setup_optimizers(trainer)
-        team, plain = self._team, list(self.optimizers)  # type: ignore[has-type]
-        team.clips = bool(trainer.gradient_clip_val)
-        team.optimizers.clear()
+        learner, plain = self._learner, list(self.optimizers)  # type: ignore[has-type]
+        learner.clips = bool(trainer.gradient_clip_val)
+        learner.optimizers.clear()
         # One without groups is Lightning's stand-in for none.
-        self.optimizers = [team.wrap(own) if own.param_groups else own for own in plain]
+        self.optimizers = [learner.wrap(own) if own.param_groups else own for own in plain]
         # Lightning would neither unscale nor clip, so only the scaler hears of this.
-        for own in team.optimizers if isinstance(self.precision_plugin, MixedPrecision) else ():
-            own._step_supports_amp_scaling = False
+        if isinstance(self.precision_plugin, MixedPrecision):
+            for own in learner.optimizers:
+                own._step_supports_amp_scaling = False
         for config in self.lr_scheduler_configs:
             config.scheduler.optimizer = self.optimizers[plain.index(config.scheduler.optimizer)]
 
@@ -189,77 +186,70 @@ class HorosignStrategy(DDPStrategy):
                 f"the ranks would start from the steps {steps}; give ckpt_path a checkpoint that "
                 "every host has"
             )
-        trainer, self._team.points.is_idle = self.lightning_module.trainer, False
+        self._learner.sync.is_idle = False
+        trainer = self.lightning_module.trainer
         lengths = set(allgather_plain(trainer.num_training_batches, "the length of an epoch"))
         # With max_steps, ranks take the same steps however their epochs fall.
-        counts_epochs = self._team.has_schedule and trainer.max_steps == -1
+        counts_epochs = self._learner.has_schedule and trainer.max_steps == -1
         self._may_be_uneven = counts_epochs and (len(lengths) > 1 or math.inf in lengths)
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
-        self._team.points.repair()
+        self._learner.sync.before_forward()
 
     def on_train_end(self) -> None:
         self._saves.follow_removals()
         # A callback may have put in averages of its rank's own.
-        self._team.points.settle(Point("the end of fit()", is_strict=False))
-        self._team.broadcast(self.model)
+        self._learner.sync.synchronize("the end of fit()", is_strict=False)
+        self._learner.broadcast(self.model)
 
     def teardown(self) -> None:
-        self._team.points.is_idle = True  # The model leaves its device.
+        self._learner.sync.is_idle = True  # The model leaves its device.
         super().teardown()
 
-    def _settle(self, name: str) -> None:
-        self._team.points.settle(Point(name))
-
-    def _settle_averages(self) -> None:
+    def _synchronize_averages(self) -> None:
         """Give all ranks the average of the weights that a validation would have seen."""
+        if not self._learner.has_schedule:
+            return
         module = self.lightning_module
-        for callback in module.trainer.callbacks if self._team.has_schedule else ():
+        for callback in module.trainer.callbacks:
             if isinstance(callback, WeightAveraging) and callback._average_model is not None:
                 own = digest(checksums(callback._average_model.parameters()))
-                for _ in range(
-                    2 if len(set(allgather_plain(own, "the end of an epoch"))) > 1 else 0
-                ):
-                    callback._swap_models(module)
-                    self._settle("a swap for the average of the weights")
+                if len(set(allgather_plain(own, "the average of the weights"))) > 1:
+                    for _ in ("in", "back"):
+                        callback._swap_models(module)
+                        self._learner.sync.synchronize("a swap for the average of the weights")
+
+    def _may_stop_early(self) -> bool:
+        """Whether the schedules let a rank that has run out of data simply stop."""
+        if self.lightning_module.trainer.max_steps != -1:
+            return False
+        if not self._learner.optimizers:
+            return isinstance(self._learner.options.get("schedule"), Local | Async)
+        return all(Handle(own).allows_unequal_steps for own in self._learner.optimizers)
 
     def process_dataloader(self, dataloader: object) -> object:
-        trainer = self.lightning_module.trainer
         is_stream = isinstance(getattr(dataloader, "dataset", None), IterableDataset)
-        may_be_uneven = trainer.max_steps == -1 and ends.steps_may_differ(self._team)
-        evens = is_stream and trainer.training and self.world_size > 1 and not may_be_uneven
-        return ends.Evened.of(dataloader) if evens else dataloader
+        is_shared = self.lightning_module.trainer.training and self.world_size > 1
+        if is_stream and is_shared and not self._may_stop_early():
+            return uneven.EvenLoader.of(dataloader)
+        return dataloader
 
     def post_backward(self, closure_loss: torch.Tensor) -> None:
         after_training_loss()
 
     def block_backward_sync(self) -> Any:
-        return self._team.no_sync()
-
-    def _logs_alone(self, caller: FrameType) -> bool:
-        """Whether this is `self.log(sync_dist=True)` for a training step, and decides nothing."""
-        if (caller.f_globals["__name__"], caller.f_code.co_name) != (_LOGGING, "update"):
-            return False
-        trainer, name = self.lightning_module.trainer, caller.f_locals["self"].meta.name
-        watchers = (*trainer.callbacks, *self.lr_scheduler_configs)
-        is_watched = any(
-            getattr(own, "monitor", None) in (name, f"{name}_step") for own in watchers
-        )
-        return trainer.training and not is_watched and not self._team.is_dense
+        return self._learner.no_sync()
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        caller = sys._getframe(1)
-        # Lightning would have each step wait for all ranks.
-        if reduce_op in step_numbers.OPS and self._logs_alone(caller):
-            name, weight = caller.f_locals["self"].meta.name, caller.f_locals["batch_size"]
-            return self._numbers.note(name, tensor, weight, reduce_op)
-        return super().reduce(tensor, group, reduce_op)
+        """For a number that a step logs, Lightning would have the step wait for all ranks."""
+        late = self._step_logs.reduce(self.lightning_module, tensor, reduce_op)
+        return super().reduce(tensor, group, reduce_op) if late is None else late
 
     def optimizer_step(
         self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any
     ) -> Any:
         scaler = getattr(self.precision_plugin, "scaler", None)
-        if scaler is None or optimizer not in self._team.optimizers:
+        if scaler is None or optimizer not in self._learner.optimizers:
             return super().optimizer_step(optimizer, closure, model, **kwargs)
 
         def step(*args: Any, stock: Callable[..., Any] = scaler.step, **kwargs: Any) -> Any:
@@ -272,13 +262,13 @@ class HorosignStrategy(DDPStrategy):
     def _log_metrics(self, trainer: Any, least_steps: int) -> None:
         if least_steps and trainer.global_step - self._step_logged >= least_steps:
             self._step_logged = trainer.global_step
-            metrics = self._team.metrics() if self.is_global_zero and trainer.loggers else {}
-            for logger in trainer.loggers if metrics else ():
-                logger.log_metrics(metrics, step=trainer.global_step - 1)
+            if self.is_global_zero and trainer.loggers and (metrics := self._learner.metrics()):
+                for logger in trainer.loggers:
+                    logger.log_metrics(metrics, step=trainer.global_step - 1)
 
     def lightning_module_state_dict(self) -> Any:
-        self._settle("a checkpoint")
-        self._settle_averages()
+        self._learner.sync.synchronize("a checkpoint")
+        self._synchronize_averages()
         return super().lightning_module_state_dict()
 
     def save_checkpoint(
@@ -298,7 +288,6 @@ class HorosignStrategy(DDPStrategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         self._saves.restore(checkpoint, super().load_optimizer_state_dict)
-        self._team.points.loaded()
 
 
 StrategyRegistry.register(

@@ -13,20 +13,17 @@ from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from horosign import _log
 from horosign._collectives.objects import allgather_plain
-from horosign._frameworks import (
-    joining,
-    private,
-    rank_files,
-    streams,
-    trainer_optimizer,
-    trainer_saves,
-)
-from horosign._frameworks.points import Point
-from horosign._frameworks.team import take_options
-from horosign._frameworks.trainer_loss import LoggedLoss
+from horosign._frameworks import private, startup
+from horosign._frameworks.accelerate.loaders import stream_of
+from horosign._frameworks.accelerate.startup import require_supported
+from horosign._frameworks.learner import take_options
+from horosign._frameworks.saves.resume import resume_from_folder
+from horosign._frameworks.trainer import saves
+from horosign._frameworks.trainer.loss import LoggedLoss
+from horosign._frameworks.trainer.optimizer import class_and_kwargs, split_muon
 from horosign._job import queries
 from horosign._torch import setting
-from horosign.accelerate import Accelerator, _refuse_rivals
+from horosign.accelerate import Accelerator
 
 __all__ = ["Trainer", "TrainerMixin"]
 
@@ -37,12 +34,12 @@ _finish_stock_arguments = transformers.TrainingArguments.__post_init__
 
 @functools.wraps(_finish_stock_arguments)
 def _finish_arguments(args: Any) -> None:
-    joining.show_job()
+    startup.show_job()
     _finish_stock_arguments(args)
 
 
-# Arguments look for the job as they are made, long before a trainer is. They choose the device
-# then, and a subclass such as TRL's GRPOConfig derives batch sizes from the number of ranks.
+# Arguments look for the job as they are made, long before a trainer is, and have no hook. They
+# choose the device then, and TRL's GRPOConfig derives batch sizes from the number of ranks.
 transformers.TrainingArguments.__post_init__ = _finish_arguments
 # The shapes of a batch that rank 0 dispatches travel in the batch's own class, also with no secret.
 torch.serialization.add_safe_globals([transformers.BatchEncoding, transformers.BatchFeature])
@@ -92,7 +89,7 @@ class TrainerMixin:
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._horosign_options, self._logged_loss = take_options(kwargs), LoggedLoss()
-        joining.join()
+        startup.join()
         # A subclass reads them before Trainer does, as TRL to choose the model's device_map.
         for given in (*args, *kwargs.values()):
             if isinstance(given, transformers.TrainingArguments):
@@ -108,7 +105,7 @@ class TrainerMixin:
                 signal.signal(signal.SIGTERM, self._note_signal)
 
     def _note_signal(self, number: int, _frame: object) -> None:
-        self.accelerator._team.points.stops.note(number)
+        self.accelerator._learner.note_signal(number)
 
     @property
     def _stock(self) -> Any:
@@ -116,26 +113,24 @@ class TrainerMixin:
 
     def create_accelerator_and_postprocess(self) -> None:
         args = self.args
-        rivals = {"deepspeed_plugin": args.deepspeed, "fsdp_plugin": args.fsdp}
-        _refuse_rivals(rivals | {"parallelism_config": args.parallelism_config})
+        plugins = {"deepspeed_plugin": args.deepspeed, "fsdp_plugin": args.fsdp}
+        require_supported(plugins | {"parallelism_config": args.parallelism_config})
         _look_again(args)
-        joining.require_same_job("Transformers", args.process_index, args.world_size)
+        startup.require_same_job("Transformers", args.process_index, args.world_size)
         self._stock.create_accelerator_and_postprocess()
-        self.accelerator.__class__ = Accelerator
-        self.accelerator._take_charge(self._horosign_options)
-        self.accelerator._is_trainers = True
-        self.accelerator._team.clips = (args.max_grad_norm or 0) > 0
-        self.gather_function = functools.partial(  # It was bound to the stock class's method.
+        self.accelerator = Accelerator._in_place_of(self.accelerator, self._horosign_options)
+        self.accelerator._learner.clips = (args.max_grad_norm or 0) > 0
+        self.gather_function = functools.partial(  # It was bound to the stock object.
             self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
         )
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         is_new = self.optimizer is None
-        recipe = trainer_optimizer.recipe(self, self._horosign_options)
-        with setting(self, "optimizer_cls_and_kwargs", recipe):
+        chosen = class_and_kwargs(self, self._horosign_options)
+        with setting(self, "optimizer_cls_and_kwargs", chosen):
             optimizer = self._stock.create_optimizer(*args, **kwargs)
         if is_new:
-            trainer_optimizer.split_muon(optimizer, self.model, self._resumes_from)
+            split_muon(optimizer, self.model, self._resumes_from)
         return optimizer
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
@@ -147,7 +142,7 @@ class TrainerMixin:
             return self._stock.get_test_dataloader(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        resume_from_checkpoint = trainer_saves.find(self.args.output_dir, resume_from_checkpoint)
+        resume_from_checkpoint = saves.find(self.args.output_dir, resume_from_checkpoint)
         self._step_saved, self._is_preempted = None, False
         if self._jit_manager is not None:  # The end of an earlier run has removed the handler.
             signal.signal(signal.SIGTERM, self._note_signal)
@@ -162,7 +157,7 @@ class TrainerMixin:
             return self._stock.get_batch_samples(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.accelerator._team.points.repair(lambda: self._switch_optimizer("train"))
+        self.accelerator._learner.sync.before_forward(lambda: self._switch_optimizer("train"))
         with self.accelerator._gathering_alone():
             return self._stock.training_step(*args, **kwargs)
 
@@ -174,6 +169,7 @@ class TrainerMixin:
         if self._is_preempted:  # A kill must not find the checkpoint half rewritten.
             self.control.should_save = False
         with (
+            # No argument keeps a log from waiting here for every rank's loss.
             setting(transformers.trainer, "nested_gather", lambda loss, *_: loss),
             self._logged_loss.holding_back(self),
         ):
@@ -188,7 +184,7 @@ class TrainerMixin:
         if "train_loss" in logs and self._train_loss is not None:
             logs["train_loss"] = self._train_loss  # In place, since train() returns these.
         if "loss" in logs or "train_loss" in logs:
-            logs = logs | self.accelerator._team.metrics()
+            logs = logs | self.accelerator._learner.metrics()
         self._stock.log(logs, *args, **kwargs)
 
     # These are called on every rank, and want identical replicas.
@@ -196,7 +192,7 @@ class TrainerMixin:
     def _stop_if_preempted(self) -> None:
         if self._jit_manager is None or self._is_preempted:
             return
-        if self.accelerator._team.points.signals():
+        if self.accelerator._learner.sync.signals():
             if self._step_saved != self.state.global_step:
                 self._save_for_preemption()
             self._is_preempted = self.control.should_training_stop = True
@@ -212,8 +208,8 @@ class TrainerMixin:
         if callable(switch := getattr(self.optimizer, mode, None)):
             switch()
 
-    def _settle(self, name: str) -> None:
-        self.accelerator._team.points.settle(Point(name))
+    def _synchronize(self, name: str) -> None:
+        self.accelerator._learner.sync.synchronize(name)
         self._logged_loss.deliver(self)
         self.store_flos()
         # Each rank has counted its own for all, so their mean is the true sum.
@@ -227,31 +223,31 @@ class TrainerMixin:
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self._switch_optimizer("eval")
-        self._settle("an evaluation")
+        self._synchronize("an evaluation")
         output = self._stock.evaluation_loop(dataloader, *args, **kwargs)
-        stream = streams.stream_of(dataloader)
+        stream = stream_of(dataloader)
         return output if stream is None else output._replace(num_samples=stream.samples)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        self._settle("the end of training")
+        self._synchronize("the end of training")
         self._stop_if_preempted()
         with setting(self, "_train_loss", self._logged_loss.finish(self)):
             result = self._stock._finalize_training(*args, **kwargs)
         result = result._replace(training_loss=result.metrics["train_loss"])
         if self.args.load_best_model_at_end:  # A host that has lost the best model only warns.
-            self.accelerator._team.broadcast(self.model)
+            self.accelerator._learner.broadcast(self.model)
         # A callback may have put in an average of its rank's own.
-        self.accelerator._team.points.settle(Point("the end of train()", is_strict=False))
+        self.accelerator._learner.sync.synchronize("the end of train()", is_strict=False)
         return result
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
-        self.accelerator._team.points.flush_if_outstanding("a save of the model")
+        self.accelerator._learner.sync.flush_if_outstanding("a save of the model")
         self._stock.save_model(*args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        self._settle("a checkpoint")
+        self._synchronize("a checkpoint")
         stock = functools.partial(self._stock._save_checkpoint, model, trial, *args, **kwargs)
-        trainer_saves.save(self, trial, stock)
+        saves.save(self, trial, stock)
         self._step_saved = self.state.global_step
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -265,8 +261,7 @@ class TrainerMixin:
         if checkpoint is None:
             load_stock()
         else:
-            rank_files.load_from(checkpoint, self.accelerator._team, load_stock)
-            self.accelerator._team.points.loaded()
+            resume_from_folder(self.accelerator._learner, checkpoint, load_stock)
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

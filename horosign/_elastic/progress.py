@@ -1,6 +1,6 @@
-"""Taking samplers back to the last place up to which every rank's steps are in the weights.
+"""Taking samplers back to the last position up to which every rank's steps are in the weights.
 
-Under a schedule, a rank's own place says little about the others', and a dead rank cannot be
+Under a schedule, a rank's own position says little about the others', and a dead rank cannot be
 asked. So each step is sent with its rank's position in the data, which the schedule keeps once the
 step's verdict has been applied.
 """
@@ -50,8 +50,8 @@ class Progress:
             self._samplers, _position(self._samplers), *applied, strict=False
         ):
             epoch, processed = least = min([own, *others], key=tuple)
-            place = {"epoch": epoch, "processed_num": processed} if least != own else {}
-            states.append(sampler.state_dict() | place)
+            position = {"epoch": epoch, "processed_num": processed} if least != own else {}
+            states.append(sampler.state_dict() | position)
         earlier = []
         for sampler, state in zip(self._samplers, from_root(states), strict=True):
             if state["epoch"] < sampler.epoch:

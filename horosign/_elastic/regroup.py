@@ -47,13 +47,13 @@ def regroup() -> int:
 def _close_together(session: Session) -> None:
     """Stop an engine that still works. Leaving releases the ranks that wait for this one."""
     # A rank that leaves for good does not submit this, so the others learn not to wait for it.
-    roll_call = session.submit(Kind.BARRIER, session.everyone, Label("the restart of elastic.run"))
+    barrier = session.submit(Kind.BARRIER, session.everyone, Label("the restart of elastic.run"))
     session.engine.close()
     if session.fault() is None:
-        roll_call.wait()
+        barrier.wait()
 
 
-def _bereft(old: Session, lost: list[int]) -> list[int]:
+def _host_peers(old: Session, lost: list[int]) -> list[int]:
     """The living ranks that have voted together with one of the `lost`."""
     hosts = {old.hosts[rank] for rank in lost} if old.has_host_voters else set()
     return [rank for rank, host in enumerate(old.hosts) if host in hosts and rank not in lost]
@@ -69,20 +69,20 @@ def _reopen(old: Session, fault: HorosignError | None) -> list[int]:
         group, kept = group.regroup(drops_dead=bool(least), is_broken=is_broken)
         living = [living[rank] for rank in kept]
         lost = sorted(set(old.everyone.ranks) - set(living))
-        bereft = _bereft(old, lost)
-        if lost and (left := group.size - len(bereft)) < least:
+        peers = _host_peers(old, lost)
+        if lost and (left := group.size - len(peers)) < least:
             raise RankLostError(
                 f"{old.obituary(lost)}; {HOPELESS}, as {left} rank(s) are left and --min-np "
                 f"is {least}"
             ) from None
-        if old.rank in bereft:
+        if old.rank in peers:
             end_job(
                 RankLostError(
                     f'{old.obituary(lost)}; under voters="hosts" a part of its host\'s state is '
                     "gone with it, so the other hosts go on without this one"
                 )
             )
-        if bereft:  # The next round waits until they have gone.
+        if peers:  # The next attempt waits until they have gone.
             is_broken = False
             continue
         lifecycle.close_last_session()

@@ -27,7 +27,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 # With no commit and no lost rank in between, this many failures show that retrying does not help.
-_MOST_FRUITLESS = 3
+_MOST_FAILURES = 3
 
 _resets = 0  # In this process.
 
@@ -78,7 +78,7 @@ def run(
             except HorosignError as error:
                 failures = 1 if state._commits != commits else failures + 1
                 has_deaths = bool(_session.current().dead_ranks())
-                if failures >= _MOST_FRUITLESS and not has_deaths:
+                if failures >= _MOST_FAILURES and not has_deaths:
                     raise
                 _check_limit(error)
                 if not has_deaths:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from horosign._frameworks.team import Team
+from horosign._frameworks.learner import Learner
 from horosign._job import reports, session
 from horosign._job.session import Label, Pending
-from horosign._training.handle import Handle
 
 
 def post(label: str, content: object, quiet: bool = False) -> Pending:
@@ -19,13 +18,13 @@ def of_each_rank(pending: Pending) -> list[Any]:
     return [report.content for report in pending.wait() for _ in report.ranks]
 
 
-def is_due(pending: Pending, age: int, team: Team) -> bool:
+def is_due(pending: Pending, age: int, learner: Learner) -> bool:
     """Whether to read a report that is `age` steps old.
 
     A schedule has by then waited for a later step of every rank, so the report has come, and all
     ranks read it at one step. Only `Async` waits for nobody.
     """
-    delays = [own.delay for own in map(Handle, team.optimizers) if own.has_schedule]
+    delays = [own.delay for own in learner.sync.schedules]
     if None in delays:
         return pending.poll()
     return all(age > delay for delay in delays if delay is not None)

@@ -4,11 +4,14 @@ An override of a method that has been renamed would simply never run, so each is
 integration is imported. tests/frameworks shows that each still has its effect.
 """
 
+import contextlib
 import pkgutil
+from collections.abc import Iterator
 from importlib.metadata import version
 
 _CHECKPOINTS = "lightning.pytorch.trainer.connectors.checkpoint_connector:_CheckpointConnector"
 _SIGNALS = "lightning.pytorch.trainer.connectors.signal_connector:_SignalConnector"
+_RESULTS = "lightning.pytorch.trainer.connectors.logger_connector.result:_ResultCollection"
 NAMES = {
     "accelerate": [
         "accelerate:PartialState._shared_state",
@@ -42,7 +45,7 @@ NAMES = {
         "lightning.pytorch.loops:_TrainingEpochLoop.on_advance_end",
         "lightning.pytorch.strategies:DDPStrategy._setup_model",
         f"{_CHECKPOINTS}.resume_start",
-        "lightning.pytorch.trainer.connectors.logger_connector.result:_ResultMetric.update",
+        f"{_RESULTS}.update_metrics",
         f"{_SIGNALS}._sigterm_notifier_fn",
         f"{_SIGNALS}._slurm_sigusr_handler_fn",
     ],
@@ -58,3 +61,17 @@ def require(framework: str) -> None:
                 f"{framework} {version(framework)} has no {name}, which horosign needs; run "
                 f"`pip install --upgrade 'horosign[{framework}]'` for a version that has"
             ) from error
+
+
+@contextlib.contextmanager
+def overriding(thing: object, **methods: object) -> Iterator[None]:
+    """On the one object, and so ahead of the methods of any subclass."""
+    own = vars(thing)
+    before = {name: own[name] for name in methods.keys() & own.keys()}
+    own.update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del own[name]
+        own.update(before)

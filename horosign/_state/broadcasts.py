@@ -8,15 +8,14 @@ import torch
 
 from horosign import _torch
 from horosign._collectives.checksums import checksums
-from horosign._errors import MismatchError
 from horosign._job.hosts import Hosts, Subset, subset
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
-from horosign._job.reports import difference, digest, share
+from horosign._job.reports import digest, share
 from horosign._job.session import Members
 from horosign._state.entries import Entries, Parameters
 from horosign._state.optimizers import OnCpu, load_unconverted, on_cpu, parameters_of, states_in
-from horosign._state.sending import Parcel, send_tensors
-from horosign._state.together import blaming, together
+from horosign._state.sending import send_objects, send_tensors
+from horosign._state.together import Call, blaming
 from horosign._state.trees import map_leaves
 from horosign._state.undo import all_or_nothing, undo_for
 from horosign._training.handle import flush_local_steps, flush_verdicts
@@ -58,54 +57,49 @@ def broadcast_parameters(params: Parameters, root_rank: int) -> None:
     then. Only tensors whose checksums differ between ranks are sent. Of a model that is sharded
     over `hs.host_mesh`, each rank gets the shard of its counterpart on the root's host.
     """
-    session, members = resolve(global_process_set)
-    label, failure = "broadcast_parameters", "broadcast_parameters is refused"
-    description = _describe_root(root_rank, members)
+    call = Call("broadcast_parameters", "broadcast_parameters is refused")
+    description = _describe_root(root_rank, call.members)
     entries = Entries(params)
     flush_local_steps()  # First, since ranks that still take local steps need this one.
-    with together(label, failure):
+    with call.together():
         description |= entries.describe()
-    if text := difference(session, members, label, description):
-        raise MismatchError(f"in {label}, {text}; build the same model on every rank")
+    call.require_same(description, "build the same model on every rank")
     flush_verdicts()
-    _send_whole(entries, root_rank, label, failure)
+    _send_whole(call, entries, root_rank)
     if entries.shards:
         root, among = _counterparts(root_rank)
         shards = list(map(_torch.local, entries.shards.values()))
-        send_tensors(_differing(shards, label, among), root, label, among)
+        send_tensors(_differing(shards, call.label, among), root, call.label, among)
         _torch.drop_gathered_weights()
 
 
-def _send_whole(entries: Entries, root_rank: int, label: str, failure: str) -> None:
-    session, members = resolve(global_process_set)
-    with together(label, failure):
+def _send_whole(call: Call, entries: Entries, root_rank: int) -> None:
+    with call.together():
         indirect = entries.indirect()
-    reports = share(session, members, label, indirect)
-    indirect = sorted({key for said in reports for key in said.content})
-    direct = _differing(entries.direct(but=indirect), label, global_process_set)
+    indirect = sorted({key for said in call.share(indirect) for key in said.content})
+    direct = _differing(entries.direct(but=indirect), call.label, global_process_set)
     differing: list[str] = []
     if indirect:
-        with together(label, failure):
+        with call.together():
             own = entries.fingerprints(indirect)
-        reports = share(session, members, label, own)
+        reports = call.share(own)
         differing = [key for key in indirect if len({said.content[key] for said in reports}) > 1]
     if not differing:
-        send_tensors(direct, root_rank, label)
+        send_tensors(direct, root_rank, call.label)
         return
     # Only from here on can a rank refuse a value, so only here is there a copy to go back to.
     roots = next(said.content for said in reports if root_rank in said.ranks)
-    parcel, is_root = Parcel(), session.rank == root_rank
-    with together(label, failure):
+    is_root = call.rank == root_rank
+    with call.together():
         undos = [] if is_root else entries.undos()
-        for key in differing if is_root else ():
-            with blaming(f"{key} cannot be sent"):
-                parcel.add(key, entries.values[key])
-    parcel.send(root_rank, label)
+    values = {key: entries.values[key] for key in differing} if is_root else {}
+    unpack = send_objects(call, values, root_rank)
     with all_or_nothing(undos):
-        send_tensors(direct, root_rank, label)
-        with together(label, failure):
-            stale = (key for key in differing if own[key] != roots[key])
-            entries.deliver({key: parcel.open(key) for key in stale}, roots)
+        send_tensors(direct, root_rank, call.label)
+        with call.together():
+            entries.deliver(
+                {key: unpack(key) for key in differing if own[key] != roots[key]}, roots
+            )
     entries.refresh_copies()
 
 
@@ -119,6 +113,22 @@ def _unsharded(optimizer: torch.optim.Optimizer) -> tuple[dict[str, Any], list[l
     return state_dict, keys
 
 
+def _keep_own_momentum(optimizer: SignOptimizerBase, state_dict: dict[str, Any]) -> None:
+    """Put it into the root's `state_dict`, if this rank is at the root's step or has a share."""
+    for parameter, roots in states_in(state_dict, optimizer):
+        own = optimizer.state.get(parameter, {})
+        if HELD in roots and "step" not in own:
+            raise ValueError(
+                'under voters="hosts" the root has only its share of that, and this rank has '
+                "none; use hs.load_checkpoint, or broadcast before the first step"
+            )
+        if HELD in roots or own.get("step") == roots.get("step"):
+            if HELD in roots or HELD in own:
+                for key in (HELD, *optimizer.state_names):
+                    roots.pop(key, None)
+            roots.update({k: v for k, v in own.items() if k not in ("master", "step")})
+
+
 def _load(
     optimizer: torch.optim.Optimizer,
     state_dict: dict[str, Any],
@@ -126,20 +136,25 @@ def _load(
     known: OnCpu,
 ) -> None:
     if isinstance(optimizer, SignOptimizerBase):
-        for parameter, roots in states_in(state_dict, optimizer):
-            own = optimizer.state.get(parameter, {})
-            if HELD in roots and "step" not in own:
-                raise ValueError(
-                    'under voters="hosts" the root has only its share of that, and this rank has '
-                    "none; use hs.load_checkpoint, or broadcast before the first step"
-                )
-            if HELD in roots or own.get("step") == roots.get("step"):
-                for key in (HELD, *optimizer.state_names) if HELD in {**own, **roots} else ():
-                    roots.pop(key, None)
-                roots.update({k: v for k, v in own.items() if k not in ("master", "step")})
+        _keep_own_momentum(optimizer, state_dict)
     for (parameter, roots), keys in zip(states_in(state_dict, optimizer), sharded, strict=False):
         roots.update({key: _torch.sharded_like(parameter, roots[key]) for key in keys})
     load_unconverted(optimizer, state_dict, known)
+
+
+def send_optimizer_state(
+    call: Call, optimizer: torch.optim.Optimizer, root_rank: int, among: ProcessSet
+) -> None:
+    """Every rank of the `call` takes part, each `among` those that hold the same shards."""
+    is_root, key = call.rank == root_rank, "the optimizer's state"
+    with call.together():
+        undos = [] if is_root else [undo_for(optimizer)]
+        own = {key: (*_unsharded(optimizer), on_cpu(optimizer))} if is_root else {}
+    unpack = send_objects(call, own, root_rank, among)
+    with all_or_nothing(undos), call.together():
+        if not is_root:
+            with blaming(f"rank {root_rank}'s state does not fit its {type(optimizer).__name__}"):
+                _load(optimizer, *unpack(key))
 
 
 def _give_zero_gradients(optimizer: torch.optim.Optimizer, model: torch.nn.Module | None) -> None:
@@ -163,33 +178,19 @@ def broadcast_optimizer_state(
     under `SparseAdam`, or for a sparse embedding of `model`. If a rank cannot load the root's
     state, all raise `ValueError` and nothing changes.
     """
-    session, members = resolve(global_process_set)
-    description = _describe_root(root_rank, members)
+    call = Call("broadcast_optimizer_state", "broadcast_optimizer_state is refused")
+    description = _describe_root(root_rank, call.members)
     flush_local_steps()  # First, since ranks that still take local steps need this one.
     for number, group in enumerate(optimizer.param_groups):
         for place, parameter in enumerate(group["params"]):
             description[f"parameter {place} of group {number}"] = str(list(parameter.shape))
-    if text := difference(session, members, "broadcast_optimizer_state", description):
-        raise MismatchError(
-            f"in broadcast_optimizer_state, {text}; build the same optimizer on every rank"
-        )
+    call.require_same(description, "build the same optimizer on every rank")
     flush_verdicts()
-    label, failure = "broadcast_optimizer_state", "broadcast_optimizer_state is refused"
     among = global_process_set
     if shards := [p for p in parameters_of(optimizer) if _torch.is_dtensor(p)]:
-        with together(label, failure):
+        with call.together():
             Hosts.of(among).require_own_mesh("a parameter", shards[0])
         root_rank, among = _counterparts(root_rank)
-    parcel, is_root, key = Parcel(), session.rank == root_rank, "the optimizer's state"
-    with together(label, failure):
-        undos = [] if is_root else [undo_for(optimizer)]
-        if is_root:
-            with blaming(f"{key} cannot be sent"):
-                parcel.add(key, (*_unsharded(optimizer), on_cpu(optimizer)))
-    parcel.send(root_rank, label, among)
-    with all_or_nothing(undos), together(label, failure):
-        if not is_root:
-            with blaming(f"rank {root_rank}'s state does not fit its {type(optimizer).__name__}"):
-                _load(optimizer, *parcel.open(key))
+    send_optimizer_state(call, optimizer, root_rank, among)
     if not any(optimizer.state.values()):
         _give_zero_gradients(optimizer, model)

@@ -115,7 +115,7 @@ class Entries:
         if self._is_plain:
             return []
         # With no memory in common, as when all is quantized, only keys and values can tell.
-        own = {self._keys[label]: mark for label, mark in self.fingerprints(self.values).items()}
+        own = {self._keys[label]: found for label, found in self.fingerprints(self.values).items()}
         return [module for module in fitting if modules.gives_only_copies(module, own)]
 
     @functools.cached_property
@@ -164,7 +164,8 @@ class Entries:
         given = [v for v in self.values.values() if isinstance(v, torch.Tensor)]
         undos = [undo_for_tensor(t) for own in given for t in (own, *self._aliases(own))]
         if self._copies and len(self._owners) > 1:
-            del self._live, self._owners  # Some may be garbage, which these would keep alive.
+            # The scan has also found modules that nothing uses any more. Look again without them.
+            del self._live, self._owners
             gc.collect()
         if self._copies and len(self._owners) == 1:
             keys = [self._keys[label] for label in self.values.keys() - self._copies]
@@ -173,6 +174,8 @@ class Entries:
 
     def deliver(self, values: Mapping[str, Any], expected: Mapping[str, str]) -> None:
         """Give entries the root's `values`, and check the result against its fingerprints."""
+        if not values:
+            return
         loads = {}
         for label, value in values.items():
             with blaming(f"{label} differs from the root's, and cannot take its value"):
@@ -186,7 +189,7 @@ class Entries:
             self._loaded = {self._keys[label]: value for label, value in loads.items()}
             with blaming(f"the module cannot load the root's {', '.join(loads)}"):
                 self._load(loads, expected)
-        for label in sorted(expected.keys() - self._copies) if values else ():
+        for label in sorted(expected.keys() - self._copies):
             if fingerprint(self.values[label]) != expected[label]:
                 raise ValueError(
                     f"{label} shares memory with another entry in a way that the root's does not; "

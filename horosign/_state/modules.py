@@ -54,7 +54,7 @@ def load_module(module: Module, state: Mapping[str, Any], strict: bool = True) -
 
 
 def live_modules() -> list[Module]:
-    """A `state_dict()` does not say whose it is, so the module itself has to be found."""
+    """A `state_dict()` does not say whose it is, so only a scan of the heap finds its module."""
     found = (thing for thing in gc.get_objects() if issubclass(type(thing), Module))
     return [module for module in found if "_modules" in vars(module)]  # Not one half built.
 

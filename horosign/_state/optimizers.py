@@ -10,9 +10,7 @@ import torch
 
 from horosign._job.session import CPU
 from horosign._state.trees import leaves, map_leaves
-from horosign._training.handle import Handle
 from horosign.optim._parameters import HELD
-from horosign.optim._spans import joined
 
 # For each tensor that belongs to a parameter on a GPU, whether it is on the CPU all the same.
 # Optimizers differ in that, and so do the settings of one: NAdam's step is, ASGD's is not.
@@ -34,29 +32,6 @@ def states_in(
     ]
 
 
-def join_spans(
-    optimizer: torch.optim.Optimizer,
-    state_dict: dict[str, Any],
-    mates: Iterable[dict[str, Any]],
-    ranks: int,
-) -> None:
-    """Fill up `state_dict` from those of all `ranks` of its host, unless they cut as this one does.
-
-    The first step then drops what is not this rank's.
-    """
-    states = states_in(state_dict, optimizer)
-    held = {p: state[HELD] for p, state in states if isinstance(state, dict) and HELD in state}
-    if (handle := Handle.of(optimizer)) and (orders := handle.span_orders(ranks)):
-        held = {p: own for p, own in held.items() if own[2:] != orders[p]}
-    if not held:
-        return
-    every = [dict(states_in(own, optimizer)) for own in mates]
-    for parameter, state in states:
-        whole = joined([own[parameter] for own in every], parameter.shape)
-        state.clear()
-        state.update(whole)
-
-
 def _held_for_gpus(
     optimizer: torch.optim.Optimizer,
 ) -> Iterator[tuple[str, dict[str, Any], str, torch.device]]:
@@ -65,8 +40,9 @@ def _held_for_gpus(
     states = [(optimizer.state.get(p, {}), p) for p in parameters_of(optimizer)]
     for kind, holders in (("group", groups), ("state", states)):
         for number, (holder, parameter) in enumerate(holders):
-            for key in () if parameter.device == CPU else holder.keys() - {"params"}:
-                yield f"{kind} {number} {key}", holder, key, parameter.device
+            if parameter.device != CPU:
+                for key in holder.keys() - {"params"}:
+                    yield f"{kind} {number} {key}", holder, key, parameter.device
 
 
 def on_cpu(optimizer: torch.optim.Optimizer) -> OnCpu:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ from horosign import _torch
 from horosign._collectives import packing, requests
 from horosign._collectives.objects import broadcast_plain
 from horosign._errors import NotPlainError
-from horosign._job.process_sets import ProcessSet, global_process_set, resolve
+from horosign._job.process_sets import ProcessSet, global_process_set
 from horosign._job.session import CPU, Label
 from horosign._state.tensors import bits, is_dense
+from horosign._state.together import Call, blaming
 
 
 def send_tensors(
@@ -43,48 +44,48 @@ def send_tensors(
     _torch.mark_changed(tensors)
 
 
-class Parcel:
-    """Objects by key. Adding and opening, which may fail, are apart from sending, which waits.
+def send_objects(
+    call: Call, objects: Mapping[str, Any], root_rank: int, among: ProcessSet = global_process_set
+) -> Callable[[str], Any]:
+    """Send the root's `objects`. The result unpacks one by its key, with dense tensors on the CPU.
 
-    They go as plain data. Only an entry that holds an object of the user's follows the rule of
+    They go as plain data. Only one that holds an object of the user's follows the rule of
     `broadcast_object`.
     """
+    tensors: list[torch.Tensor] = []
+    packed = {}
+    with call.together():
+        for key, value in objects.items():
+            with blaming(f"{key} cannot be sent"):
+                packed[key] = _pack(value, tensors)
+    layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in tensors]
+    packed, layouts = broadcast_plain((packed, layouts), call.label, root_rank, among)
+    if call.rank != root_rank:
+        tensors = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
+            for shape, strides, dtype in layouts
+        ]
+    send_tensors(tensors, root_rank, call.label, among)
+    return lambda key: packing.unpack(packed[key], tensors)
 
-    def __init__(self) -> None:
-        self._packed: dict[str, bytes] = {}
-        self._tensors: list[torch.Tensor] = []
 
-    def _set_aside(self, tensor: torch.Tensor) -> int | None:
-        """Leaves dense tensors out, to travel as they are."""
+def _pack(value: object, tensors: list[torch.Tensor]) -> bytes:
+    """Its dense tensors are added to `tensors` instead, to travel as they are."""
+
+    def set_aside(tensor: torch.Tensor) -> int | None:
         if type(tensor) is not torch.Tensor or not is_dense(tensor):
             return None
         own = tensor.detach().cpu().resolve_conj().resolve_neg()
         # Fused optimizers take it for granted that state is laid out like its parameter.
         like = torch.empty_like(tensor, device="meta")
-        self._tensors.append(own if own.stride() == like.stride() else own.clone())
-        return len(self._tensors) - 1
+        tensors.append(own if own.stride() == like.stride() else own.clone())
+        return len(tensors) - 1
 
-    def add(self, key: str, value: object) -> None:
-        before = len(self._tensors)
-        try:
-            self._packed[key] = packing.pack_plain(value, self._set_aside)
-        except NotPlainError:
-            del self._tensors[before:]
-            if not packing.trusts_peers():
-                raise
-            self._packed[key] = packing.pack(value, self._set_aside)
-
-    def send(self, root_rank: int, label: str, among: ProcessSet = global_process_set) -> None:
-        """Every rank calls it, and then has what the root has added."""
-        layouts = [(tuple(t.shape), t.stride(), t.dtype) for t in self._tensors]
-        self._packed, layouts = broadcast_plain((self._packed, layouts), label, root_rank, among)
-        if resolve(among)[0].rank != root_rank:
-            self._tensors = [
-                torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
-                for shape, strides, dtype in layouts
-            ]
-        send_tensors(self._tensors, root_rank, label, among)
-
-    def open(self, key: str) -> Any:
-        """With its dense tensors on the CPU."""
-        return packing.unpack(self._packed[key], self._tensors)
+    before = len(tensors)
+    try:
+        return packing.pack_plain(value, set_aside)
+    except NotPlainError:
+        del tensors[before:]
+        if not packing.trusts_peers():
+            raise
+        return packing.pack(value, set_aside)

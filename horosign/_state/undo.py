@@ -86,6 +86,7 @@ def undo_for(thing: Any, untouched: Collection[str] = ()) -> Undo:
     def undo() -> None:
         failure = None
         for tensor, kind, data in lazy:
+            # A load has swapped its class, and torch has no public way to make it lazy again.
             tensor.data, tensor.__class__ = data, kind
         try:
             if places is None:

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import horosign as hs
-from horosign._state.checkpoints import claims, numbering, through_root
+from horosign._state.checkpoints import numbering, temporary, through_root
 from saved import tiny
 from saved.make import STEPS, adapted_model, small_model
 from support.reference import array, same_bits
@@ -511,7 +511,7 @@ def test_a_save_removes_what_dead_writers_have_left_and_no_live_writers_file(pat
     if hs.rank() == 0:
         for name in ("run.pt.partial", "earlier.pt.horosign-0123abcd.partial", "notes.partial"):
             path.with_name(name).touch()
-    with claims.claim(path) as first, claims.claim(path) as second:
+    with temporary.create(path) as first, temporary.create(path) as second:
         hs.save_checkpoint(path, step=1)
         kept = {path, path.with_name("notes.partial"), Path(first.name), Path(second.name)}
         assert hs.rank() or (set(path.parent.iterdir()) == kept and len(kept) == 4)
@@ -613,3 +613,16 @@ def test_a_state_dict_of_format_1_opens_whole(device, name):
         expected.states = expected.states[:1]
     rig.restart_carries()
     assert_goes_on(rig)
+
+
+@pytest.mark.ranks(2)
+def test_a_refused_load_leaves_a_lazy_module_lazy_as_torch_cannot(path):
+    saved, model = torch.nn.Linear(3, 2), torch.nn.LazyLinear(2)
+    weight = model.weight
+    hs.save_checkpoint(path, saved, other=Counter())
+    with pytest.raises(ValueError, match="other= does not fit"):
+        hs.load_checkpoint(path, model, other=Counter(refuses=True))
+    assert model.weight is weight and torch.nn.parameter.is_lazy(weight)
+    model.load_state_dict(saved.state_dict())
+    with pytest.raises((RuntimeError, ValueError), match=r"(?i)uninitialized"):
+        model.load_state_dict(torch.nn.LazyLinear(2).state_dict())

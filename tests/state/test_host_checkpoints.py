@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import horosign as hs
-from horosign._state.checkpoints import by_host, claims, folder
+from horosign._state.checkpoints import folder, search, temporary
 from support.hosted import (
     SHAPES,
     Weights,
@@ -183,7 +183,7 @@ def test_a_kill_while_saving_leaves_a_step_that_all_hosts_have(
 
 
 @pytest.mark.parametrize(
-    ("sights", "chosen"),
+    ("listings", "chosen"),
     [
         ([{"save-9-a": (2, [0]), "save-10-b": (2, [0])}, {"save-9-a": (2, [1])}], "save-9-a"),
         ([{"save-10-b": (2, [0])}, {"save-9-a": (2, [1]), "save-10-b": (2, [1])}], "save-10-b"),
@@ -191,8 +191,8 @@ def test_a_kill_while_saving_leaves_a_step_that_all_hosts_have(
         ([{"save-9-a": (3, [0]), "save-10-b": (3, [0])}, {}], "save-10-b"),
     ],
 )
-def test_the_newest_whole_save_counts_and_no_leftover(sights, chosen):
-    assert by_host.newest(sights) == chosen
+def test_the_newest_whole_save_counts_and_no_leftover(listings, chosen):
+    assert search.newest(listings) == chosen
 
 
 @on_hosts((2, 2))
@@ -259,7 +259,7 @@ def test_leftovers_go_before_a_save_needs_the_room_and_a_live_writers_save_stays
         seal(*arguments)
 
     folder.seal = checking
-    with claims.claim(live):
+    with temporary.create(live):
         hs.save_checkpoint(PATH, model, optimizer, step=2)
     assert live.exists() and not last.exists()
     folder.seal = lambda *_: 1 / hs.rank()

@@ -1,6 +1,7 @@
 """broadcast_parameters on the state_dict() of unusual models."""
 
 import copy
+import gc
 import threading
 
 import pytest
@@ -164,3 +165,28 @@ def test_extra_state_without_one_module_to_take_it_is_refused_only_if_it_differs
     with pytest.raises(ValueError, match=r"'_extra_state' differs from the root's.*broadcast_obj"):
         hs.broadcast_parameters({"_extra_state": 70 + hs.rank()}, 0)
     assert all(twin.value == 70 + hs.rank() for twin in twins)
+
+
+def test_only_the_scan_of_the_heap_leads_from_a_state_dict_to_its_module(monkeypatch):
+    model = holding()
+    model.extra = Extra(hs.rank())
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="no module was found"):
+        patch.setattr(gc, "get_objects", list)
+        hs.broadcast_parameters(model.state_dict(), 0)
+    hs.broadcast_parameters(model.state_dict(), 0)
+    assert model.extra.value == 0
+
+
+def test_only_a_collection_tells_a_module_from_a_twin_that_is_garbage(monkeypatch):
+    model, twin = Extra(80 + hs.rank()), Extra(80 + hs.rank())
+    twin.cycle = [twin]
+    gc.disable()
+    try:
+        del twin
+        with monkeypatch.context() as patch, pytest.raises(ValueError, match="2 modules fit"):
+            patch.setattr(gc, "collect", int)
+            hs.broadcast_parameters(model.state_dict(), 0)
+        hs.broadcast_parameters(model.state_dict(), 0)
+    finally:
+        gc.enable()
+    assert model.value == 80

@@ -8,47 +8,32 @@ from typing import Any
 
 import torch
 
-from horosign import _torch
-from horosign._state import one_state
-from horosign._state.checkpoints import by_host, frozen, search, sharded, through_root
-from horosign._state.checkpoints.call import VALUE, Call
-from horosign._state.checkpoints.file import Part
+from horosign._state.checkpoints import (
+    by_host,
+    folder,
+    frozen,
+    resuming,
+    search,
+    sharded,
+    through_root,
+)
+from horosign._state.checkpoints.call import VALUE, CheckpointCall
+from horosign._state.checkpoints.parts import Part
 from horosign._state.generators import random_state, set_random_state
-from horosign._state.optimizers import join_spans, load_unconverted, on_cpu
+from horosign._state.optimizers import on_cpu
 from horosign._state.together import blaming
-from horosign._state.trees import map_leaves
 from horosign._state.undo import Undo, all_or_nothing, get_state, put_state, undo_for
-from horosign._training.handle import Handle, Wrapper
+from horosign._training.handle import Handle
+from horosign.optim._base import SignOptimizerBase
 
-Things = dict[str, Any]
 
-
-def _things(model: object, optimizer: object, more: Things) -> Things:
+def _things(model: object, optimizer: object, more: dict[str, Any]) -> dict[str, Any]:
     given = {"model": model, "optimizer": optimizer}
     things = {name: thing for name, thing in given.items() if thing is not None} | more
     return dict(sorted(things.items()))
 
 
-def _kind(thing: object) -> str:
-    if isinstance(thing, torch.nn.Module):
-        return "a module"  # Its keys tell whether it fits, whatever its class is called by now.
-    if isinstance(thing, torch.Generator) or (
-        hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
-    ):
-        return f"a {type(thing).__name__}"
-    return VALUE
-
-
-def _is_trainable_only(things: Things) -> bool:
-    """It stays among the plain values, because scripts for release 0.1.0 may read it back."""
-    return things.get("trainable_only") is True
-
-
-def _optimizers(things: Things) -> dict[str, torch.optim.Optimizer]:
-    return {name: t for name, t in things.items() if isinstance(t, torch.optim.Optimizer)}
-
-
-def _handles(things: Things) -> dict[str, Handle]:
+def _handles(things: dict[str, Any]) -> dict[str, Handle]:
     """Of the wrapped optimizers in which this rank takes part."""
     handles = ((name, Handle.of(thing)) for name, thing in things.items())
     return {name: handle for name, handle in handles if handle and handle.is_member}
@@ -56,22 +41,6 @@ def _handles(things: Things) -> dict[str, Handle]:
 
 def _shapes(optimizer: torch.optim.Optimizer) -> list[list[list[int]]]:
     return [[list(p.shape) for p in group["params"]] for group in optimizer.param_groups]
-
-
-def _is_sharded(things: Things) -> bool:
-    return any(map(_torch.holds_shards, things.values()))
-
-
-def _voting_by_host(things: Things) -> list[str]:
-    wrappers = ((name, t) for name, t in things.items() if isinstance(t, Wrapper))
-    return [name for name, wrapper in wrappers if Handle(wrapper).votes_by_host]
-
-
-def _call(verb: str, path: str | os.PathLike[str], things: Things) -> Call:
-    ways = {"trainable_only": "True"} if _is_trainable_only(things) else {}
-    ways |= {f"the voters of {name}": "hosts" for name in _voting_by_host(things)}
-    ways |= {"the model": "sharded"} if _is_sharded(things) else {}
-    return Call(verb, path, {name: _kind(thing) for name, thing in things.items()}, ways)
 
 
 def save_checkpoint(
@@ -99,22 +68,22 @@ def save_checkpoint(
     handles = _handles(things)
     for name in handles:
         things[name].flush()  # Before any barrier: under Async, a rank may be waiting for a round.
-    call = _call("save", path, things)
+    call = CheckpointCall("save", path, things)
     shared: dict[str, Any] = {
-        name: {"shapes": _shapes(o), "on_cpu": on_cpu(o)} for name, o in _optimizers(things).items()
+        name: {"shapes": _shapes(o), "on_cpu": on_cpu(o)} for name, o in call.optimizers.items()
     }
     for name, handle in handles.items():
-        shared[name] |= {
-            "job": handle.shared_state(),
-            "members": handle.voter_layout(),
-        }
+        shared[name] |= {"job": handle.shared_state(), "members": handle.voter_layout()}
     with call.together():
-        state = {name: t if _kind(t) == VALUE else get_state(t) for name, t in things.items()}
+        state = {n: t if call.kinds[n] == VALUE else get_state(t) for n, t in things.items()}
         own = {"state": state, "shared": shared, "random": random_state()}
-        if _is_trainable_only(things):
+        if call.is_trainable_only:
             own["state"], own["frozen"] = frozen.leave_out(things, state)
-    is_by_host = _voting_by_host(things) or _is_sharded(things) or by_host.is_folder(call)
-    (by_host if is_by_host else through_root).save(call, own)
+        is_folder = call.rank == 0 and folder.is_checkpoint(call.path)  # No file can replace it.
+    if call.by_host or call.is_sharded or call.broadcast(is_folder):
+        by_host.save(call, own)
+    else:
+        through_root.save(call, own)
 
 
 def _check_fit(name: str, optimizer: torch.optim.Optimizer, saved: list[list[list[int]]]) -> None:
@@ -132,41 +101,33 @@ def _check_fit(name: str, optimizer: torch.optim.Optimizer, saved: list[list[lis
                 )
 
 
-def _put_all(things: Things, own: Part, is_resized: bool) -> None:
-    optimizers = _optimizers(things)
-    for name, thing in things.items():
-        # A rank that is new would otherwise draw the same numbers as the one that it copies.
-        if name not in optimizers and not (is_resized and isinstance(thing, torch.Generator)):
-            with blaming(f"its {name}= does not fit"):
-                put_state(thing, own["state"][name])
-    for name, known in optimizers.items():
-        with blaming(f"its {name}= does not fit"):
-            load_unconverted(known, own["state"][name], own["shared"][name].get("on_cpu", {}))
-    for name, handle in _handles(things).items():
-        with blaming(f"what the ranks share of its {name}= does not fit"):
-            shared = own["shared"][name]
-            same_voters = not is_resized and shared.get("members") == handle.voter_layout()
-            handle.load_shared_state(shared.get("job", {}), same_voters=same_voters)
-    if not is_resized:
-        with blaming("its global random generators do not fit"):
-            set_random_state(own["random"])
-
-
-def _own_part(call: Call, things: Things) -> tuple[Part, bool]:
+def _own_part(call: CheckpointCall) -> tuple[Part, bool]:
     """In tensors that fit this rank, and whether the job differs from the one that saved it."""
-    if isinstance(found := search.find(call), int):
-        own, is_resized = through_root.load(call, found, _voting_by_host(things))
-        with call.together():
-            return sharded.cut(things, own, None, _is_sharded(things)), is_resized
-    loaded, hosts = by_host.load(call, found), call.hosts
+    found = search.find(call)
+    loaded = through_root.load(call, found) if isinstance(found, int) else by_host.load(call, found)
+    own = loaded.own
     with call.together():
-        own = loaded.read(hosts.place % loaded.ranks)
-        own = map_leaves(own, lambda _, leaf: leaf.clone() if torch.is_tensor(leaf) else leaf)
-        for name, optimizer in _optimizers(things).items():
+        for name, optimizer in call.optimizers.items():
             _check_fit(name, optimizer, own["shared"][name]["shapes"])
-            states = (loaded.read(place)["state"][name] for place in range(loaded.ranks))
-            join_spans(optimizer, own["state"][name], states, loaded.ranks)
-        return sharded.cut(things, own, loaded.part, _is_sharded(things)), loaded.is_resized
+            states = [part["state"][name] for part in loaded.of_host]
+            resuming.join_spans(optimizer, own["state"][name], states, len(states))
+        return sharded.cut(call.things, own, loaded.folder, call.is_sharded), loaded.is_resized
+
+
+def _saved(name: str, optimizer: torch.optim.Optimizer, own: Part) -> resuming.SavedOptimizer:
+    shared, handle = own["shared"][name], Handle.of(optimizer)
+    job = shared.get("job", {})
+    voters = handle.voter_layout() if handle and handle.is_member else None
+    return resuming.SavedOptimizer(
+        optimizer,
+        f"{name}=",
+        own["state"][name],
+        shared.get("on_cpu", {}),
+        job,
+        same_voters=shared.get("members") == voters,
+        # Only under a vote or a schedule do the ranks' states part.
+        may_differ=isinstance(optimizer, SignOptimizerBase) or "warmup_steps_taken" in job,
+    )
 
 
 def load_checkpoint(
@@ -194,21 +155,23 @@ def load_checkpoint(
     handles = _handles(things)
     for handle in handles.values():
         handle.flush()  # Or a late verdict would move the loaded weights.
-    call = _call("load", path, things)
-    own, is_resized = _own_part(call, things)
+    call = CheckpointCall("load", path, things)
+    own, is_resized = _own_part(call)
     # First, to be undone last: putting an optimizer back is a load, which restarts its carry.
     undos: list[Undo] = [partial(h.load_shared_state, h.shared_state()) for h in handles.values()]
     with call.together():
-        for name, known in _optimizers(things).items():
-            _check_fit(name, known, own["shared"][name]["shapes"])
+        optimizers = [_saved(name, optimizer, own) for name, optimizer in call.optimizers.items()]
         undos.append(partial(set_random_state, random_state()))
         for name, thing in things.items():
             if left_out := own.get("frozen", {}).get(name, {}):
                 own["state"][name].update(frozen.checked(name, thing, left_out))
             undos.append(undo_for(thing, untouched=left_out))
-    with all_or_nothing(undos), call.together():
-        _put_all(things, own, is_resized)
-    for name in handles:
-        if one_state.may_differ(things[name], own["shared"][name].get("job", {})):
-            one_state.ensure(things[name])
+    with all_or_nothing(undos):
+        with call.together():
+            for name, thing in things.items():
+                is_left_alone = is_resized and isinstance(thing, torch.Generator)
+                if name not in call.optimizers and not is_left_alone:
+                    with blaming(f"its {name}= does not fit"):
+                        put_state(thing, own["state"][name])
+        resuming.resume(call, optimizers, own["random"], is_resized=is_resized)
     return {name: value for name, value in own["state"].items() if name not in things}

@@ -5,21 +5,20 @@ from __future__ import annotations
 import contextlib
 import os
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from horosign._state.checkpoints import claims, numbering
+from horosign._state.checkpoints import numbering, temporary
+from horosign._state.checkpoints.parts import Part
 
 FORMAT = "horosign checkpoint"
 CHUNK_BYTES = 1 << 24
 # The keys of a rank's part, by version; docs/training.md has the layout. A file gets the lowest
 # version that holds it, so that an older horosign reads all that it can, and refuses the rest.
 _KEYS = {1: {"state", "shared", "random"}, 2: {"state", "shared", "random", "frozen"}}
-
-Part = dict[str, Any]
 
 
 @contextlib.contextmanager
@@ -45,13 +44,13 @@ def write(path: Path, number: int, kinds: dict[str, Any], parts: list[Part]) -> 
 
 def make_room(path: Path) -> None:
     """Remove the files that killed saves have left beside `path`."""
-    claims.sweep(path.parent)
+    temporary.sweep(path.parent)
     path.with_name(f"{path.name}.partial").unlink(missing_ok=True)  # As older releases named it.
 
 
 def write_whole(path: Path, content: object) -> None:
     try:
-        with claims.claim(path) as file, _with_checksums():
+        with temporary.create(path) as file, _with_checksums():
             torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())
@@ -87,22 +86,43 @@ def check_whole(path: Path) -> None:
         raise ValueError("it is truncated or damaged; copy it again, or use an earlier one")
 
 
-def read(path: Path) -> tuple[dict[str, Any], list[Part]]:
-    """The kinds and the parts, whose tensors are mapped rather than read. After `check_whole`."""
-    foreign = ValueError(
-        "hs.save_checkpoint did not write it; open a file of torch.save with torch.load"
+def _foreign(path: Path) -> ValueError:
+    return ValueError(
+        f"hs.save_checkpoint did not write it, so use the original of '{path}', or open a file of "
+        "torch.save with torch.load"
     )
+
+
+def mapped(path: Path) -> dict[str, Any]:
+    """The dict in any file of a checkpoint. Its tensors are mapped rather than read."""
     try:
-        content = torch.load(str(path), map_location="cpu", weights_only=True, mmap=True)
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except OSError:
+        raise
     except Exception as error:
-        raise foreign from error
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise foreign
-    if (version := content.get("version")) not in list(_KEYS):
+        raise _foreign(path) from error
+    if not isinstance(content, dict):
+        raise _foreign(path)
+    return content
+
+
+def versioned(path: Path, versions: Collection[int]) -> dict[str, Any]:
+    """As `mapped`, for a file that must be in one of these `versions` of the format."""
+    content = mapped(path)
+    if content.get("format") != FORMAT:
+        raise _foreign(path)
+    if (version := content.get("version")) not in list(versions):
         raise ValueError(
             f"it has format version {version}, and this horosign reads versions up to "
-            f"{max(_KEYS)}; upgrade horosign"
+            f"{max(versions)}; upgrade horosign"
         )
+    return content
+
+
+def read(path: Path) -> tuple[dict[str, Any], list[Part]]:
+    """The kinds and the parts. After `check_whole`."""
+    content = versioned(path, _KEYS)
+    version = content["version"]
     kinds, parts = content.get("kinds"), content.get("ranks")
     if not (
         isinstance(kinds, dict)

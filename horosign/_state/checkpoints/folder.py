@@ -8,18 +8,19 @@ import re
 import secrets
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from horosign._state.checkpoints import claims, file, numbering
+from horosign._state.checkpoints import file, numbering, temporary
 
 VERSION = 3
 MANIFEST = "manifest.pt"  # A host's part counts once this is there.
 _SAVE = re.compile(r"save-([0-9]+)-[0-9a-f]{8}")
 _HOST = re.compile(r"host-([0-9]+)")
+
+# What one disk has, by the name of a save: how many hosts made it, and whose parts are whole here.
+Listing = dict[str, tuple[int, list[int]]]
 
 
 def _beside(path: Path) -> Path:
@@ -28,9 +29,9 @@ def _beside(path: Path) -> Path:
 
 
 def for_writing(path: Path) -> Path:
-    return (
-        _beside(path) if path.is_file() or (_beside(path).is_dir() and not path.exists()) else path
-    )
+    if path.is_file() or (_beside(path).is_dir() and not path.exists()):
+        return _beside(path)
+    return path
 
 
 def saves(path: Path) -> dict[str, Path]:
@@ -43,14 +44,14 @@ def is_checkpoint(path: Path) -> bool:
     """Whether it is a folder of saves, or all that a first save has left of one."""
     if not os.path.isdir(path):
         return False
-    return bool(saves(path)) or all(map(claims.is_temporary, os.listdir(path)))
+    return bool(saves(path)) or all(map(temporary.is_temporary, os.listdir(path)))
 
 
 def idle_saves(path: Path) -> dict[str, Path]:
-    """Those that no live process is writing. A writer claims a save before it makes its folder."""
+    """Those that no live process is writing. A writer takes its lock before it makes a folder."""
     found = saves(path)
-    claimed = claims.sweep(path) | claims.sweep(_beside(path))
-    return {name: save for name, save in found.items() if name not in claimed}
+    live = temporary.sweep(path) | temporary.sweep(_beside(path))
+    return {name: save for name, save in found.items() if name not in live}
 
 
 def number_of(save: str) -> int:
@@ -77,20 +78,15 @@ def whole_parts(save: Path) -> list[int]:
 
 def files_in(part: Path) -> list[str]:
     """With the manifest last."""
-    names = (own.name for own in part.iterdir() if not claims.is_temporary(own.name))
+    names = (own.name for own in part.iterdir() if not temporary.is_temporary(own.name))
     return sorted(names, key=lambda name: (name == MANIFEST, name))
-
-
-def chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as opened:
-        while chunk := opened.read(file.CHUNK_BYTES):
-            yield chunk
 
 
 def checksum(path: Path) -> int:
     found = 0
-    for chunk in chunks(path):
-        found = zlib.crc32(chunk, found)
+    with path.open("rb") as opened:
+        while chunk := opened.read(file.CHUNK_BYTES):
+            found = zlib.crc32(chunk, found)
     return found
 
 
@@ -101,29 +97,17 @@ def seal(part: Path, kinds: dict[str, str], sizes: list[int], checksums: dict[st
         file.sync(folder)
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Its tensors are mapped rather than read."""
-    foreign = ValueError(f"hs.save_checkpoint did not write '{path}'; use the original")
-    try:
-        content = torch.load(path, "cpu", weights_only=True, mmap=True)
-    except OSError:
-        raise
-    except Exception as error:
-        raise foreign from error
-    if not isinstance(content, dict):
-        raise foreign
-    return content
-
-
 def manifest(part: Path) -> dict[str, Any]:
     file.check_whole(part / MANIFEST)
-    content = read(part / MANIFEST)
-    if content.get("version") != VERSION:
-        raise ValueError(
-            f"it has format version {content.get('version')}, and this horosign reads versions up "
-            f"to {VERSION}; upgrade horosign"
-        )
-    return content
+    return file.versioned(part / MANIFEST, [VERSION])
+
+
+def listing(path: Path) -> Listing:
+    found = {}
+    for name, save in saves(path).items():
+        if parts := whole_parts(save):
+            found[name] = len(manifest(part_of(save, parts[0]))["ranks_by_host"]), parts
+    return found
 
 
 def check(part: Path, checksums: Iterable[tuple[str, int]]) -> None:
@@ -151,7 +135,7 @@ def keep_only(path: Path, save: str) -> None:
 
 def take_name(path: Path) -> None:
     """From a file of an older format."""
-    if (_beside(path)).is_dir() and not path.is_dir():
+    if _beside(path).is_dir() and not path.is_dir():
         path.unlink(missing_ok=True)
         _beside(path).rename(path)
         file.sync(path.parent)

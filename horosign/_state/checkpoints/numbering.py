@@ -9,8 +9,7 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from horosign._job import session as _session
-from horosign._job.reports import share
+from horosign._state.together import Call
 
 KEY = "number"  # It stands among the first keys of a file, so that `of_file` need read no more.
 _HEAD_BYTES = 256
@@ -22,15 +21,14 @@ def note(number: int) -> None:
     _highest = max(_highest, number)
 
 
-def following(label: str, known: Iterable[int]) -> int:
+def following(call: Call, known: Iterable[int]) -> int:
     """Above all that any rank has `known` or noted. Every rank calls it.
 
     Rank 0's clock counts only if it is higher still. It orders the saves of runs that never met.
     """
-    session = _session.current()
-    clock = time.time_ns() // 10**6 if session.rank == 0 else 0
+    clock = time.time_ns() // 10**6 if call.rank == 0 else 0
     own = max(clock, max([_highest, *known]) + 1)
-    note(max(int(said.content) for said in share(session, session.everyone, label, own)))
+    note(max(int(said.content) for said in call.share(own)))
     return _highest
 
 

@@ -8,9 +8,37 @@ from pathlib import Path
 from typing import NamedTuple
 
 from horosign import _log
-from horosign._collectives.objects import allgather_plain
-from horosign._state.checkpoints import by_host, file, folder, numbering
-from horosign._state.checkpoints.call import Call
+from horosign._state.checkpoints import file, folder, numbering
+from horosign._state.checkpoints.call import CheckpointCall
+from horosign._state.checkpoints.folder import Listing
+
+
+class Found(NamedTuple):
+    """A save of hosts."""
+
+    save: str
+    parts: list[list[int]]  # For each rank, those that it sees.
+
+
+def _is_whole(save: str, listings: list[Listing]) -> bool:
+    seen = [own[save] for own in listings if save in own]
+    hosts = seen[0][0]
+    return len({part for _, parts in seen for part in parts}) == hosts
+
+
+def newest(listings: list[Listing]) -> str:
+    """The last save that is whole on all disks together, or else the last.
+
+    A save that all hosts have finished removes the earlier ones. So an earlier one counts only
+    where it lies beside the last; elsewhere it is from before that host was left out.
+    """
+
+    def last(saves: set[str]) -> str:
+        return max(sorted(saves), key=folder.number_of)
+
+    latest = last({save for own in listings for save in own})
+    beside = {save for own in listings if latest in own for save in own}
+    return last({save for save in beside if _is_whole(save, listings)} or {latest})
 
 
 class File(NamedTuple):
@@ -28,8 +56,8 @@ def _file(path: Path) -> tuple[int, int, int] | None:
     return numbering.of_file(path), status.st_mtime_ns, status.st_ino
 
 
-def _newest_first(call: Call, files: dict[int, File]) -> list[int]:
-    """The ranks that hold one, without those that see the same as a mate."""
+def _newest_first(call: CheckpointCall, files: dict[int, File]) -> list[int]:
+    """The ranks that hold one, without those that see the same as another on their host."""
     distinct = {(call.session.hosts[r], files[r]): r for r in sorted(files, reverse=True)}
 
     def age(rank: int) -> tuple[int, int, int]:
@@ -38,7 +66,7 @@ def _newest_first(call: Call, files: dict[int, File]) -> list[int]:
     return sorted(distinct.values(), key=age)
 
 
-def _damage(call: Call, holder: int) -> Exception | None:
+def _damage(call: CheckpointCall, holder: int) -> Exception | None:
     try:
         with call.together():
             if call.rank == holder:
@@ -48,19 +76,22 @@ def _damage(call: Call, holder: int) -> Exception | None:
     return None
 
 
-def find(call: Call) -> by_host.Found | int:
+def find(call: CheckpointCall) -> Found | int:
     """A save of hosts, or else the rank that has the newest whole file."""
     with call.together():
         path = Path(os.path.realpath(call.path))
-        own = _file(path) if call.has_roots_name else None, by_host.sight(path)
-    said = allgather_plain(own, call.label)
+        own = _file(path) if call.has_roots_name else None, folder.listing(path)
+    said = call.allgather(own)
     files = {rank: File(*known) for rank, (known, _) in enumerate(said) if known}
-    sights = [sight for _, sight in said]
-    save = by_host.newest(sights) if any(sights) else None
-    if save and not by_host.is_whole(save, sights) and any(save in sights[r] for r in files):
-        save = None  # It was to replace the file beside it, and some host has not finished.
-    chosen: by_host.Found | int | None = by_host.found(save, sights) if save else None
-    number, failures = folder.number_of(save) if save else -1, []
+    listings = [listing for _, listing in said]
+    chosen: Found | int | None = None
+    number, failures = -1, []
+    if any(listings):
+        save = newest(listings)
+        # One that was to replace the file beside it counts only if every host has finished.
+        if _is_whole(save, listings) or not any(save in listings[rank] for rank in files):
+            chosen = Found(save, [seen[save][1] if save in seen else [] for seen in listings])
+            number = folder.number_of(save)
     for holder in (rank for rank in _newest_first(call, files) if files[rank].number > number):
         if (failure := _damage(call, holder)) is None:
             chosen, number = holder, files[holder].number

@@ -15,7 +15,7 @@ from horosign import _torch
 from horosign._job.hosts import Hosts
 from horosign._job.process_sets import global_process_set
 from horosign._state.checkpoints import metadata
-from horosign._state.checkpoints.file import Part
+from horosign._state.checkpoints.parts import Part
 from horosign._state.optimizers import states_in
 from horosign._state.trees import leaves, map_leaves
 from horosign._training.handle import Handle

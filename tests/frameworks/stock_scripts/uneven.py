@@ -53,7 +53,7 @@ def check(accelerator, stream, total, batch_size=4, spare=None, **options):
     """Training gets all samples and so many `spare` ones at most, and an evaluation each once."""
     loader = accelerator.prepare(DataLoader(stream, batch_size, **options))
     what = vars(stream), batch_size, options
-    (model,) = accelerator._team.models
+    (model,) = accelerator._learner.models
     for _ in range(2):
         model.train()
         random.seed(hs.rank())

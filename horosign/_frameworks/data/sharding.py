@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from horosign._collectives.objects import allgather_plain
-from horosign._frameworks.readings import Reading, Survey, digest_of, hashed
+from horosign._frameworks.data.cursor import Cursor, Preview, digest_of, hashed
 
 FIRST_SAMPLES = 256
 _LEAST_OVERLAP = 3  # Streams of different samples may have a few in common, such as empty lines.
@@ -31,10 +31,10 @@ class Reader(NamedTuple):
         return {self.first[start : start + 4] for start in range(0, len(self.first), 4)}
 
 
-def readers_of(surveys: Sequence[Survey]) -> list[Reader]:
-    """Those of all ranks, from the surveys of this rank's. Every rank calls it."""
+def readers_of(previews: Sequence[Preview]) -> list[Reader]:
+    """Those of all ranks, from the previews of this rank's. Every rank calls it."""
     own = []
-    for worker, (digests, is_whole) in enumerate(surveys):
+    for worker, (digests, is_whole) in enumerate(previews):
         # Workers that repeat one sample may well have split the stream between them.
         kind = f"{is_whole} {worker if len(set(digests)) < 2 else ''}".encode()
         content = hashed(kind + b"".join(sorted(digests) if is_whole else digests))
@@ -64,21 +64,21 @@ def ranks_differ(readers: Sequence[Reader]) -> bool:
     )
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     place: int  # Among the readers that have these samples in this order,
     readers: int  # and their number.
     others: frozenset[bytes]  # Where the orders differ: the samples that other readers keep.
     ranks: int  # How many ranks share the samples, in either way.
-    samples: int | None  # How many it has before they go by place, if the survey was whole.
+    samples: int | None  # How many it has before they go by place, if the preview was whole.
 
     @classmethod
-    def of(cls, own: Reader, readers: Sequence[Reader], survey: Survey) -> Share:
+    def of(cls, own: Reader, readers: Sequence[Reader], preview: Preview) -> Shard:
         alike = [other for other in readers if other.content == own.content]
         place, ranks = alike.index(own), len({other.rank for other in alike})
-        samples = len(survey.digests) if survey.is_whole else None
+        samples = len(preview.digests) if preview.is_whole else None
         if len({other.order for other in alike}) == 1:
             return cls(place, len(alike), frozenset(), ranks, samples)
-        counts, loads, others = Counter(survey.digests), [0] * len(alike), set()
+        counts, loads, others = Counter(preview.digests), [0] * len(alike), set()
         for digest in sorted(counts, key=lambda digest: (-counts[digest], digest)):
             keeper = loads.index(min(loads))
             loads[keeper] += counts[digest]
@@ -90,16 +90,16 @@ class Share(NamedTuple):
         """Their number, if that is known."""
         if self.samples is None:
             return None
-        rounds, rest = divmod(self.samples, size * self.readers)
-        return rounds + (not drops_last and rest > size * self.place)
+        chunks, rest = divmod(self.samples, size * self.readers)
+        return chunks + (not drops_last and rest > size * self.place)
 
-    def rounds(self, reading: Reading, size: int) -> Iterator[list[Any]]:
-        """Each has a batch for each of the `readers`, and only the last may be short."""
+    def chunks(self, cursor: Cursor, size: int) -> Iterator[list[Any]]:
+        """Each chunk has a batch for each of the `readers`, and only the last may be short."""
         whole = size * self.readers
-        rounds = itertools.takewhile(len, map(reading.take, itertools.repeat(whole)))
+        chunks = itertools.takewhile(len, map(cursor.take, itertools.repeat(whole)))
         if not self.others:
-            return rounds
-        samples = itertools.chain.from_iterable(rounds)
+            return chunks
+        samples = itertools.chain.from_iterable(chunks)
         kept = (sample for sample in samples if digest_of(sample) not in self.others)
         batches = (list(itertools.islice(kept, whole)) for _ in itertools.count())
         return itertools.takewhile(len, batches)

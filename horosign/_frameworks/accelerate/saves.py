@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,33 +15,45 @@ import numpy as np
 import torch
 
 from horosign._collectives.objects import allgather_plain
-from horosign._frameworks import finding, places, rank_files, staging
-from horosign._frameworks.staging import LABEL
-from horosign._state.together import together
+from horosign._errors import HorosignError
+from horosign._frameworks.saves import disk, finding, rank_files, resume, staging
+from horosign._job import reports, session
 from horosign._torch import setting
 
 _STEM = "checkpoint_"
 
 
-class _State(places.Folder):
-    marks = (r".*\.(bin|safetensors)", r"random_states_[0-9]+\.pkl")
+class _State(disk.Folder):
+    required = (r".*\.(bin|safetensors)", r"random_states_[0-9]+\.pkl")
 
-    @property
-    def root(self) -> Path:
-        """A folder that is there may be a mount point, or the only one that can be written to."""
-        return self.path if self.path.is_dir() else self.path.parent
+    def __init__(self, path: str | Path) -> None:
+        super().__init__(path)
+        # A folder that is there may be a mount point, or the only one that can be written to.
+        self.roots.append(self.path)
 
     def names(self) -> list[str]:
         """The folder may hold much else."""
-        names, saved = super().names(), rank_files.saved_beside(self.rank_files())
+        names, saved = super().names(), self.first_part().get("files")
         if saved is None:
             return names
-        return [
-            name for name in names if name in saved or self.path / name in self.files_of_ranks()
-        ]
+        of_ranks = self.replaced_files()
+        return [name for name in names if name in saved or self.path / name in of_ranks]
 
-    def recover(self, failure: str) -> None:
-        staging.recover([self.path.parent, self.path], failure)
+
+def await_all_ranks() -> None:
+    """Scripts call `save_state()` on the main process alone, which would then wait for ever."""
+    job = session.current()
+    pending = reports.post(job, job.everyone, session.Label("save_state() on every rank"), None)
+    deadline = time.monotonic() + job.settings.timeout_seconds
+    while job.rank == 0 and not pending.poll():
+        if time.monotonic() > deadline:
+            raise HorosignError(
+                "rank 0 has called save_state(), but others have not within "
+                f"{job.settings.timeout_seconds:g} s (HOROSIGN_TIMEOUT_SECONDS). Each has state of "
+                "its own, so call it outside `if accelerator.is_main_process`"
+            )
+        time.sleep(0.001)
+    pending.wait()
 
 
 def _automatic_folder(accelerator: Any) -> str:
@@ -54,37 +67,36 @@ def save(accelerator: Any, output_dir: str | None, stock: Callable[[str], object
         output_dir = os.path.join(_automatic_folder(accelerator), f"{_STEM}{config.iteration}")
     if output_dir is None:
         raise ValueError("save_state() needs an output_dir, or automatic_checkpoint_naming")
-    place, failure = _State(output_dir), f"cannot save '{output_dir}'"
-    place.recover(failure)
-    with together(LABEL, failure):
-        if is_automatic and accelerator.is_main_process and place.is_whole():
-            raise ValueError(
-                "it already exists; call load_state() first, or set the ProjectConfiguration's "
-                "iteration to the number to start with"
-            )
-    part = rank_files.own_part(accelerator._team, place.rank_files())
-    with staging.staged(place.root, place.files_of_ranks, failure) as staged:
-        hidden = staged.of(place.path)
+    checkpoint, call = _State(output_dir), staging.call_to("save", output_dir)
+    with staging.staged(call, checkpoint) as staged:
+        with call.together():
+            if is_automatic and accelerator.is_main_process and checkpoint.is_whole():
+                raise ValueError(
+                    "it already exists; call load_state() first, or set the "
+                    "ProjectConfiguration's iteration to the number to start with"
+                )
+        part = rank_files.own_part(call, accelerator._learner, staged.disk, checkpoint.rank_files())
+        hidden = disk.Folder(staged.folder)
         with (
-            together(LABEL, failure),
+            call.together(),
             setting(config, "automatic_checkpoint_naming", False),
             setting(config, "save_on_each_node", staged.is_first),
         ):
-            stock(str(hidden))
-        with together(LABEL, failure):
-            names = _State(hidden).names()
-        with together(LABEL, failure):
-            rank_files.write_in(hidden, part | {"files": names}, staged.disk)
-    with together(LABEL, failure):
+            stock(str(hidden.path))
+        with call.together():
+            part["files"] = hidden.names()
+        with call.together():
+            hidden.write_rank_file(call.rank, part)
+    with call.together():
         if is_automatic and config.total_limit is not None and staged.is_first:
-            found = sorted(finding.numbered(place.path.parent, _STEM).items())
-            others = [path for _, path in found if path != place.path]
+            found = sorted(finding.numbered(checkpoint.path.parent, _STEM).items())
+            others = [path for _, path in found if path != str(checkpoint.path)]
             for path in others[: max(len(found) - config.total_limit, 0)]:
                 shutil.rmtree(path)
     return Path(output_dir)
 
 
-def _find(accelerator: Any, input_dir: str | None) -> _State:
+def _find(accelerator: Any, input_dir: str | None) -> Path:
     config = accelerator.project_configuration
     if input_dir is None:
         if not config.automatic_checkpoint_naming:
@@ -94,10 +106,8 @@ def _find(accelerator: Any, input_dir: str | None) -> _State:
             raise FileNotFoundError(f"no rank has a whole checkpoint in '{folder}'")
         input_dir = os.path.join(folder, f"{_STEM}{number}")
         config.iteration = max(config.iteration, number + 1)  # Or the next save would be refused.
-    place = _State(os.path.expanduser(input_dir))
-    place.recover(finding.failure_of(input_dir))
-    finding.supply(place)
-    return place
+    finding.supply(checkpoint := _State(os.path.expanduser(input_dir)))
+    return checkpoint.path
 
 
 def load(
@@ -107,12 +117,12 @@ def load(
     stock: Callable[[str], object],
 ) -> None:
     """Around the `stock` load, on every rank."""
-    path, read = _find(accelerator, input_dir).path, accelerate.checkpointing.load
+    path, read = _find(accelerator, input_dir), accelerate.checkpointing.load
     is_free = (load_kwargs or {}).get("weights_only") is False
 
     @functools.wraps(read)
     def read_safely(*args: Any, **kwargs: Any) -> Any:
-        """Accelerate would unpickle the state of a registered object without limits."""
+        """Accelerate unpickles a registered object's state freely, whatever `load_kwargs` say."""
         return read(*args, **kwargs | ({} if is_free else {"weights_only": True}))
 
     def load_stock() -> None:
@@ -123,9 +133,9 @@ def load(
         ):
             stock(str(path))
 
-    rank_files.load_from(path, accelerator._team, load_stock)
+    resume.resume_from_folder(accelerator._learner, path, load_stock)
     # The count of batches, which decides when to step, is in a file that a new rank lacks.
     has_own = (path / f"random_states_{accelerator.process_index}.pkl").exists()
-    steps = allgather_plain(accelerator.step if has_own else None, LABEL)
+    steps = allgather_plain(accelerator.step if has_own else None, staging.LABEL)
     if not has_own:
         accelerator.step = next((step for step in steps if step is not None), accelerator.step)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from horosign._frameworks import late_logs
+from horosign._frameworks.private import overriding
 from horosign._job import queries
 from horosign._job.session import Pending
 from horosign._torch import setting
@@ -26,19 +27,6 @@ class _Log(NamedTuple):
     progress: dict[str, Any]  # The trainer's, when it made the log.
     logs: dict[str, float]
     arguments: Sequence[Any]
-
-
-@contextlib.contextmanager
-def _in_place_of(trainer: Any, method: str, function: object) -> Iterator[None]:
-    """On the object itself, and so ahead of any subclass's."""
-    before = vars(trainer).get(method)
-    setattr(trainer, method, function)
-    try:
-        yield
-    finally:
-        delattr(trainer, method)
-        if before is not None:
-            setattr(trainer, method, before)
 
 
 def _tokens_in(batch: Any) -> torch.Tensor | int:
@@ -82,9 +70,7 @@ class LoggedLoss:
             self._add(trainer, loss := stock(model, inputs, items), tokens, items)
             return loss
 
-        with _in_place_of(
-            trainer, "training_step", stock if queries.size() == 1 else training_step
-        ):
+        with overriding(trainer, training_step=stock if queries.size() == 1 else training_step):
             yield
 
     def _add(self, trainer: Any, loss: torch.Tensor, tokens: Any, items: Any) -> None:
@@ -132,16 +118,16 @@ class LoggedLoss:
 
         with contextlib.ExitStack() as stack:
             if trainer.control.should_log:
-                stack.enter_context(_in_place_of(trainer, "log", hold_back))
+                stack.enter_context(overriding(trainer, log=hold_back))
             yield
         self.deliver(trainer, waits=False)
 
     def deliver(self, trainer: Any, *, waits: bool = True) -> None:
         """Write the logs that were held back, each under its own step."""
         while self._logs:
-            log, team = self._logs[0], trainer.accelerator._team
+            log, learner = self._logs[0], trainer.accelerator._learner
             age = trainer.state.global_step - log.progress["global_step"]
-            if not (waits or late_logs.is_due(log.parts[-1], age, team)):
+            if not (waits or late_logs.is_due(log.parts[-1], age, learner)):
                 return
             loss = self._count(self._logs.popleft().parts)
             with contextlib.ExitStack() as stack:

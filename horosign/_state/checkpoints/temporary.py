@@ -21,8 +21,11 @@ _IDLE_SECONDS = 3600
 
 
 @contextlib.contextmanager
-def claim(path: Path) -> Iterator[BinaryIO]:
-    """A new file beside `path`. It is removed at the end, unless it has been renamed."""
+def create(path: Path) -> Iterator[BinaryIO]:
+    """A new, locked file beside `path`. It is removed at the end, unless it has been renamed.
+
+    Left empty, it tells that a live process is writing the folder `path`.
+    """
     while True:
         own = path.with_name(f"{path.name}.horosign-{secrets.token_hex(4)}.partial")
         with own.open("xb") as opened:
@@ -53,7 +56,7 @@ def _remove_if_left(path: Path) -> bool:
 
 
 def names_in(folder: Path) -> list[str]:
-    """None if the folder is not there, or may not be listed."""
+    """Empty if the folder is not there, or may not be listed."""
     try:
         return sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -65,6 +68,6 @@ def is_temporary(name: str) -> bool:
 
 
 def sweep(folder: Path) -> set[str]:
-    """Remove what dead writers have left in `folder`, and return the names that live ones claim."""
+    """Remove what dead writers have left in `folder`, and return the names that live ones write."""
     found = filter(None, map(_NAME.fullmatch, names_in(folder)))
     return {name[1] for name in found if not _remove_if_left(folder / name[0])}

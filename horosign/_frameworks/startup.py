@@ -91,6 +91,7 @@ def replacing_backend(framework: str, init: Callable[[], None]) -> Iterator[None
         starting.start()
         _replaced = functools.partial(stock, *args, **how)
 
+    # No argument reaches the calls that a framework makes before horosign's class exists.
     with setting(dist, "init_process_group", start):
         yield
 

@@ -17,11 +17,10 @@ from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from horosign import _log
 from horosign._collectives.objects import allgather_plain, broadcast_plain
-from horosign._frameworks import finding, places, rank_files, staging
-from horosign._frameworks.staging import LABEL
+from horosign._frameworks.saves import disk, finding, rank_files, resume, staging
+from horosign._frameworks.saves.staging import LABEL
 from horosign._job import queries
 from horosign._state.checkpoints import file, numbering
-from horosign._state.together import together
 
 _NUMBER = "horosign_number"  # In a checkpoint at a URL: the number of the save.
 
@@ -30,25 +29,55 @@ def _is_url(path: str) -> bool:
     return "://" in path
 
 
+def _resolved(path: str) -> str:
+    return path if _is_url(path) else os.path.realpath(path)
+
+
 def _beside(checkpoint: str) -> list[str]:
-    folder, disk = os.path.dirname(checkpoint), get_filesystem(checkpoint)
-    found = disk.ls(folder or ".", detail=False) if disk.exists(folder or ".") else []
+    folder = os.path.dirname(checkpoint)
+    if not _is_url(checkpoint):
+        return disk.paths_in(folder)
+    store = get_filesystem(checkpoint)
+    found = store.ls(folder, detail=False) if store.exists(folder) else []
     return [os.path.join(folder, os.path.basename(own)) for own in found]
 
 
-def _own_beside(checkpoint: str) -> str:
-    return f"{rank_files.stem_beside(checkpoint)}{queries.rank()}"
+def _rank_stem(checkpoint: str) -> str:
+    """Lightning numbers its checkpoints for SLURM by all the digits in any name like theirs."""
+    name = os.path.basename(checkpoint)
+    return checkpoint.removesuffix(name) + re.sub("^hpc_ckpt_", "hpc_ckpt-", name) + ".rank"
 
 
 def _rank_files(checkpoint: str, suffix: str = "") -> dict[int, str]:
-    return rank_files.beside(checkpoint, _beside(checkpoint), suffix)
+    """By either form of their names."""
+    name, paths = os.path.basename(checkpoint), _beside(checkpoint)
+    older = disk.by_number(paths, f"{name}.rank", suffix)
+    return older | disk.by_number(paths, _rank_stem(name), suffix)
 
 
 def _all_rank_files(checkpoint: str) -> list[str]:
     """With those that still have the number of their save in their names."""
-    ours = (path for path in _beside(checkpoint) if ".rank" in path)
-    bare = ((path, re.sub(r"\.[0-9]+$", "", path)) for path in ours)
-    return [path for path, name in bare if rank_files.beside(checkpoint, [name])]
+    name = os.path.basename(checkpoint)
+    pattern = rf"({re.escape(name)}\.rank|{re.escape(_rank_stem(name))})[0-9]+(\.[0-9]+)?"
+    return [path for path in _beside(checkpoint) if re.fullmatch(pattern, os.path.basename(path))]
+
+
+class _File(disk.Checkpoint):
+    """With the files of the ranks beside it."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.folder = self.path.parent
+
+    def rank_files(self) -> dict[int, str]:
+        return _rank_files(str(self.path))
+
+    def names(self) -> list[str]:
+        inner = filter(Path.is_file, (self.path, *self.path.rglob("*")))
+        return [str(path.relative_to(self.folder)) for path in (*self.replaced_files(), *inner)]
+
+    def is_finished(self) -> bool:
+        return os.path.exists(self.path) and disk.is_complete(self.path)
 
 
 def _link(trainer: Any, filepath: str, linkpath: str) -> None:
@@ -73,11 +102,14 @@ class Saves:
     """Those of one strategy. Every rank makes each call, unless it says otherwise."""
 
     def __init__(self, strategy: Any) -> None:
-        self._strategy = strategy
+        self._strategy, self._learner = strategy, strategy._learner
         self._writes = False  # Whether this rank is the first on its disk.
         self._removed: list[str] = []
         self._loaded_from = ""
         self._paths: dict[str, str] = {}  # Rank 0's name for each checkpoint, by this rank's.
+
+    def _roots_name(self, path: object) -> str:
+        return self._paths.get(str(path), str(path))
 
     def _plugin(self) -> Any:
         plugin = self._strategy.checkpoint_io
@@ -95,25 +127,20 @@ class Saves:
         save = self._save_at_url if _is_url(path) else self._save_on_disks
         save(checkpoint, path, plugin, options)
 
-    def _own_part(self, checkpoint: Mapping[str, Any], old: Mapping[int, str]) -> Any:
-        has_state = "optimizer_states" in checkpoint
-        return rank_files.own_part(self._strategy._team, old) if has_state else None
-
     def _save_on_disks(
         self, checkpoint: dict[str, Any], path: str, plugin: Any, options: Any
     ) -> None:
-        place, failure = places.File(path), f"cannot save '{path}'"
-        staging.recover([place.root], failure)
-        part = self._own_part(checkpoint, place.rank_files())
-        with staging.staged(place.root, place.files_of_ranks, failure) as staged:
+        old, call = _File(path), staging.call_to("save", path)
+        with staging.staged(call, old) as staged:
             self._writes, files = staged.is_first, {}
-            if part is not None:
-                files[_own_beside(path)] = part | {"disk": staged.disk}
+            if "optimizer_states" in checkpoint:
+                part = rank_files.own_part(call, self._learner, staged.disk, old.rank_files())
+                files[f"{_rank_stem(path)}{call.rank}"] = part
             if self._writes:
                 files[path] = checkpoint
-            with together(LABEL, failure):
+            with call.together():
                 for name, content in files.items():
-                    hidden = str(staged.files / os.path.basename(name))
+                    hidden = str(staged.folder / os.path.basename(name))
                     if type(plugin) is TorchCheckpointIO and options is None:
                         # It would write to the system's temporary folder, where a kill leaves it.
                         file.write_whole(Path(hidden), content)
@@ -127,49 +154,41 @@ class Saves:
         self, checkpoint: dict[str, Any], path: str, plugin: Any, options: Any
     ) -> None:
         """Such a store replaces one object at a time, so the checkpoint names its ranks' files."""
-        self._writes, failure = queries.rank() == 0, f"cannot save '{path}'"
-        part, own = self._own_part(checkpoint, {}), _own_beside(path)
-        number = part[numbering.KEY] if part else 0
-        with together(LABEL, failure):
-            if part:
-                content = part | {"disk": list(range(queries.size()))}
-                plugin.save_checkpoint(content, f"{own}.{number}", storage_options=options)
-        with together(LABEL, failure):
+        call = staging.call_to("save", path)
+        self._writes, own, number = call.rank == 0, f"{_rank_stem(path)}{call.rank}", 0
+        if "optimizer_states" in checkpoint:
+            part = rank_files.own_part(call, self._learner, list(call.members.ranks), {})
+            number = part[numbering.KEY]
+            with call.together():
+                plugin.save_checkpoint(part, f"{own}.{number}", storage_options=options)
+        with call.together():
             if self._writes:
                 content = checkpoint | {_NUMBER: number}
                 plugin.save_checkpoint(content, path, storage_options=options)
-        with together(LABEL, failure):
-            for old in _all_rank_files(path) if self._writes else ():
-                if not old.endswith(f".{number}"):
-                    plugin.remove_checkpoint(old)
-        with together(LABEL, failure):
-            if part:
+                for old in _all_rank_files(path):
+                    if not old.endswith(f".{number}"):
+                        plugin.remove_checkpoint(old)
+        with call.together():
+            if number:
                 get_filesystem(path).mv(f"{own}.{number}", own)
 
     def link(self, trainer: Any, filepath: str, linkpath: str) -> None:
         """On every disk, and with no moment at which the link is missing."""
-        own = self._paths.get(str(filepath), str(filepath)), str(linkpath)
-        filepath, linkpath = broadcast_plain(own, LABEL)
-        target, place, failure = (
-            places.File(filepath),
-            places.File(linkpath),
-            f"cannot link '{own[1]}'",
-        )
-        if _is_url(linkpath) or target.path == place.path:
+        call = staging.call_to("link", linkpath)
+        filepath, linkpath = call.broadcast((self._roots_name(filepath), str(linkpath)))
+        target, link = _File(filepath), _File(linkpath)
+        if _is_url(linkpath) or target.path == link.path:
             ModelCheckpoint._link_checkpoint(trainer, filepath, linkpath)
         else:
-            with (
-                staging.staged(place.root, place.files_of_ranks, failure) as staged,
-                together(LABEL, failure),
-            ):
+            with staging.staged(call, link) as staged, call.together():
                 if staged.is_first:
-                    hidden = staged.of(place.path)
+                    hidden = staged.folder / link.path.name
                     try:
-                        hidden.symlink_to(os.path.relpath(target.path, place.folder))
+                        hidden.symlink_to(os.path.relpath(target.path, link.folder))
                     except OSError:  # The file system has no links.
                         shutil.copy(target.path, hidden)
                         for rank, path in target.rank_files().items():
-                            shutil.copy(path, f"{rank_files.stem_beside(str(hidden))}{rank}")
+                            shutil.copy(path, f"{_rank_stem(str(hidden))}{rank}")
         self.follow_removals()
 
     def remove(self, filepath: Any) -> None:
@@ -178,9 +197,8 @@ class Saves:
             self._removed.append(path := str(filepath))
             callbacks = self._strategy.lightning_module.trainer.checkpoint_callbacks
             links = filter(os.path.islink, (getattr(c, "last_model_path", "") for c in callbacks))
-            if os.path.realpath(path) not in map(
-                os.path.realpath, links
-            ):  # Or once that has moved.
+            # The target of a link goes only once the link has moved.
+            if os.path.realpath(path) not in map(os.path.realpath, links):
                 self._remove(path)
 
     def _remove(self, path: str) -> None:
@@ -190,50 +208,50 @@ class Saves:
 
     def follow_removals(self) -> None:
         removed, self._removed = broadcast_plain(self._removed, LABEL), []
-        for path in removed if self._writes or queries.rank() == 0 else ():
-            if queries.rank() or get_filesystem(path).exists(path):
+        is_root = queries.rank() == 0
+        for path in removed:
+            if get_filesystem(path).exists(path) if is_root else self._writes:
                 self._remove(path)
 
-    def find(self, wish: Any) -> Any:
-        """What this rank is to load, given what it has found or been given.
+    def find(self, given: Any) -> Any:
+        """What this rank is to load, for the path that Lightning has found or been `given`.
 
         With `ckpt_path="last"` each has looked on its own disk, and may have found none.
         """
-        own = self._paths.get(str(wish), str(wish)) if wish else None
-        wishes = allgather_plain(own and (own if _is_url(own) else os.path.realpath(own)), LABEL)
-        if not any(wishes) or any(_is_url(path) for path in wishes if path):
-            return wish or next(filter(None, wishes), None)
-        first, rank = next(filter(None, wishes)), queries.rank()
-        place = places.File(wishes[rank] or first)
-        staging.recover([place.root], finding.failure_of(own or first))
-        if len({path and os.path.basename(path) for path in wishes}) > 1:
-            found = finding.numbers(place)
+        own = self._roots_name(given) if given else None
+        paths = allgather_plain(own and _resolved(own), LABEL)
+        if not any(paths) or any(_is_url(path) for path in paths if path):
+            return given or next(filter(None, paths), None)
+        first = next(filter(None, paths))
+        checkpoint = _File(paths[queries.rank()] or first)
+        if len({path and os.path.basename(path) for path in paths}) > 1:
+            call = staging.call_to("resume from", own or first)
+            staging.recover(call, checkpoint.roots)
+            found = call.collect(checkpoint.number)
             if self._strategy.lightning_module.trainer.state.fn != "fit" and None not in found:
-                return wish
-            newest = wishes[found.index(max(found, key=lambda n: -1 if n is None else n))] or first
-            if not own or place.path.name != os.path.basename(newest):
-                place, wish = places.File(newest), newest
-        finding.supply(place)
-        return wish
+                return given
+            newest = paths[found.index(max(found, key=lambda n: -1 if n is None else n))] or first
+            if not own or checkpoint.path.name != os.path.basename(newest):
+                checkpoint, given = _File(newest), newest
+        finding.supply(checkpoint)
+        return given
 
     def load(
         self, checkpoint_path: Any, weights_only: bool | None, stock: Callable[..., Any]
     ) -> Any:
         """On any rank alone."""
-        path = self._paths.get(str(checkpoint_path), str(checkpoint_path))
-        self._loaded_from = path if _is_url(path) else os.path.realpath(path)
+        path = self._roots_name(checkpoint_path)
+        self._loaded_from = _resolved(path)
         # Lightning would unpickle a download without limits.
         is_download = path.startswith("http") and weights_only is None
         return stock(path, weights_only=True if is_download else weights_only)
 
     def restore(self, checkpoint: Mapping[str, Any], stock: Callable[[Any], None]) -> None:
         """The optimizers and the random generators, around the `stock` load of the former."""
-        path, strategy = self._loaded_from, self._strategy
+        path = self._loaded_from
         paths = _rank_files(path)
         if _NUMBER in checkpoint:
             paths |= _rank_files(path, f".{checkpoint[_NUMBER]}")
-        read = functools.partial(strategy.checkpoint_io.load_checkpoint, weights_only=True)
-        restore_generators = rank_files.restore(
-            strategy._team, path, paths, read, lambda: stock(checkpoint)
-        )
-        restore_generators()
+        read = functools.partial(self._strategy.checkpoint_io.load_checkpoint, weights_only=True)
+        load_stock = functools.partial(stock, checkpoint)
+        resume.resume(self._learner, path, paths, read, load_stock, restores_random=True)

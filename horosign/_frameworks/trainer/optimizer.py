@@ -20,7 +20,7 @@ _ADAMW = ("adamw_", "paged_adamw_")  # The rest of such a name says how it keeps
 _STEP_IN_BACKWARD = ("lomo", "adalomo")
 
 
-def recipe(trainer: Any, options: Mapping[str, Any]) -> Any:
+def class_and_kwargs(trainer: Any, options: Mapping[str, Any]) -> Any:
     """What takes the place of `optimizer_cls_and_kwargs`."""
     args, name = trainer.args, trainer.args.optim.value
     if trainer.optimizer is not None or trainer.optimizer_cls_and_kwargs is not None:

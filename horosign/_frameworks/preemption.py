@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from horosign._job import session
 from horosign._job.reports import post, share
@@ -19,31 +18,22 @@ from horosign._training.handle import Handle, Wrapper
 _SPARE_STEPS = 2
 
 
-class _Pace(NamedTuple):
-    lag: int  # The steps by which the schedule itself has waited for all that was sent earlier.
-    is_lockstep: bool  # Then a rank cannot wait in a flush while another steps.
-
-    @classmethod
-    def of(cls, optimizer: Wrapper) -> _Pace:
-        handle = Handle(optimizer)
-        lag = 1 + (1 if handle.delay is None else handle.delay)
-        return cls(lag + _SPARE_STEPS * handle.allows_unequal_steps, handle.is_in_lockstep())
+def _lag(optimizer: Handle) -> int:
+    """The steps by which its schedule has itself waited for all that was sent earlier."""
+    lag = 2 if optimizer.delay is None else 1 + optimizer.delay
+    return lag + _SPARE_STEPS if optimizer.allows_unequal_steps else lag
 
 
-class Stops:
-    """Steps are counted from the last point at which all ranks met."""
+class Preemption:
+    """Steps are counted from the last sync point."""
 
     def __init__(self, optimizers: Sequence[Wrapper]) -> None:
         self._optimizers = optimizers
         self.own: set[int] = set()  # A signal's handler adds to it at any time.
-        self.heard: set[int] = set()  # Of all ranks.
+        self.heard: set[int] = set()  # The signals of all ranks.
         self.steps = self.polls = self._posted_at = 0
-        self.due = math.inf
+        self.due = math.inf  # The step after which to stop.
         self._poll: session.Pending | None = None
-
-    def note(self, signal: int) -> None:
-        """Safe in a signal's handler."""
-        self.own.add(int(signal))
 
     def take(self) -> set[int]:
         """The signals on which the ranks now act."""
@@ -62,10 +52,12 @@ class Stops:
         self.steps += 1
         if self.heard:
             return
-        paces = list(map(_Pace.of, self._optimizers))
-        lag, is_lockstep = max(own.lag for own in paces), any(own.is_lockstep for own in paces)
+        handles = list(map(Handle, self._optimizers))
+        lag = max(map(_lag, handles))
+        # Each is asked, as the answer may need all ranks. None can then flush while another steps.
+        lockstep = [own.is_in_lockstep() for own in handles]
         if self._poll is not None:
-            if not (self.steps >= self._posted_at + lag if is_lockstep else self._poll.poll()):
+            if not (self.steps >= self._posted_at + lag if any(lockstep) else self._poll.poll()):
                 return
             steps, signals = zip(*(report.content for report in self._poll.wait()), strict=True)
             self._poll, self.heard = None, set().union(*signals)
@@ -75,7 +67,7 @@ class Stops:
         self._poll = self._post()
 
     def ask_all(self) -> None:
-        """Where all ranks are at one point, and so may wait."""
+        """Where all ranks are at a sync point, and so may wait."""
         job = session.current()
         for report in share(job, job.everyone, "the check for signals", sorted(self.own)):
             self.heard.update(report.content)
@@ -89,4 +81,5 @@ class Stops:
             last.wait()
 
     def restart(self) -> None:
-        self.steps, self.due = 0, 0 if self.heard else math.inf
+        self.steps = 0
+        self.due = 0 if self.heard else math.inf

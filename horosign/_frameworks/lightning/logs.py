@@ -13,11 +13,11 @@ import torch
 
 from horosign._collectives.objects import allgather_plain
 from horosign._frameworks import late_logs
-from horosign._frameworks.team import Team
+from horosign._frameworks.learner import Learner
 from horosign._job import queries
 from horosign._job.session import Pending
 
-OPS = ("mean", "avg", "sum", "max", "min")
+_OPS = ("mean", "avg", "sum", "max", "min")
 _LABEL = "the numbers that a step has logged"
 _MOST_IN_FLIGHT = 1024
 
@@ -44,29 +44,39 @@ def _results(pending: Pending) -> Iterator[tuple[str, float]]:
         yield name, _reduced([own[name] for own in said if name in own])
 
 
-class StepNumbers:
+class StepLogs:
     """Of one call of `fit()`."""
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
         self._numbers: dict[str, _Number] = {}
         self._sent: deque[tuple[int, Pending]] = deque()
         self._latest: dict[str, float] = {}
         self._step = self._reports = 0
+        self.updating: tuple[str, int] | None = None  # A name and its batch size, in `self.log`.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StepNumbers, (self._team,)
+        return StepLogs, (self._learner,)
 
-    def note(self, name: str, value: torch.Tensor, weight: float, op: str) -> torch.Tensor:
-        """The newest result. Until there is one, this rank's number stands for every rank's."""
+    def reduce(self, module: Any, value: torch.Tensor, op: Any) -> torch.Tensor | None:
+        """The newest result, or None if the step must wait for this one.
+
+        Until there is any, this rank's number stands for every rank's.
+        """
+        if self.updating is None or op not in _OPS or self._learner.is_dense:
+            return None
+        name, batch_size = self.updating
+        watchers = (*module.trainer.callbacks, *module.trainer.lr_scheduler_configs)
+        if any(getattr(own, "monitor", None) in (name, f"{name}_step") for own in watchers):
+            return None
         shown = value.detach() * (queries.size() if op == "sum" else 1)
-        self._numbers[name] = _Number(value.detach(), float(weight), op, shown)
+        self._numbers[name] = _Number(value.detach(), float(batch_size), op, shown)
         return shown.fill_(self._latest[name]) if name in self._latest else shown
 
     def after_batch(self, trainer: Any, may_be_uneven: bool) -> None:
         """Where ranks `may_be_uneven`, some may have ended the epoch, so it waits for none."""
-        step = trainer.global_step // max(len(self._team.optimizers), 1)
-        if step == self._step or self._team.is_dense or queries.size() == 1:
+        step = trainer.global_step // max(len(self._learner.optimizers), 1)
+        if step == self._step or self._learner.is_dense or queries.size() == 1:
             return
         numbers, self._numbers, self._step, sent = self._numbers, {}, step, self._sent
         if len(sent) < _MOST_IN_FLIGHT or not may_be_uneven:
@@ -85,7 +95,7 @@ class StepNumbers:
     def _is_due(self, step: int, may_be_uneven: bool) -> bool:
         then, pending = self._sent[0]
         is_in = may_be_uneven and pending.poll()
-        return is_in or (then < step and late_logs.is_due(pending, step - then, self._team))
+        return is_in or (then < step and late_logs.is_due(pending, step - then, self._learner))
 
     def _is_exact(self, trainer: Any, step: int, numbers: dict[str, _Number]) -> bool:
         """The first, the last and the last log; under a vote, whose steps wait anyway, each log."""
@@ -94,7 +104,7 @@ class StepNumbers:
         if is_last or step == steps or trainer.should_stop or numbers.keys() - self._latest.keys():
             return True
         is_logged = every and step % every == 0
-        return bool(is_logged and (not self._team.has_schedule or 0 < steps < step + every))
+        return bool(is_logged and (not self._learner.has_schedule or 0 < steps < step + every))
 
     def catch_up(self) -> None:
         """After an epoch of unequal lengths, make the reports that other ranks have yet to get."""

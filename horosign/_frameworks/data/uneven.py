@@ -1,7 +1,7 @@
 """Letting every rank go on until the last stream has ended, as frameworks need equal steps.
 
 Each rank reports each batch without waiting. Only one that has run out waits, to hear whether any
-other has not. It then gives stand-ins, which are its own batches again.
+other has not. It then repeats its own batches, as padding.
 """
 
 from __future__ import annotations
@@ -12,31 +12,29 @@ from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 from horosign._collectives.objects import allgather_plain, broadcast_object
-from horosign._frameworks.team import Team
 from horosign._job import reports, session
 from horosign._job.session import Label, Pending
-from horosign._training.handle import Async, Handle, Local
 
 _passes = itertools.count()
 
 
 class Batch(NamedTuple):
     content: Any
-    samples: int  # Those that are no padding, which come first. A stand-in has none.
+    samples: int  # Those that are no padding, which come first. A repeated batch has none.
 
 
-class Turn(NamedTuple):
+class GlobalBatch(NamedTuple):
     """One batch of each rank."""
 
     own: Batch
     told: Pending
 
-    def samples(self) -> set[int]:
-        """What the ranks' batches hold. It waits until all have fetched theirs."""
+    def sizes(self) -> set[int]:
+        """The numbers of samples in the ranks' batches. It waits until all have fetched theirs."""
         return {report.content for report in self.told.wait()}
 
 
-def _stand_ins(first: Batch, again: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
+def _repeats(first: Batch, again: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
     while True:
         yield Batch(first.content, 0)
         yield from (Batch(own.content, 0) for own in itertools.islice(again(), 1, None))
@@ -47,35 +45,31 @@ def _borrowed(first: Batch | None) -> Batch | None:
     have = allgather_plain(first is not None, "the first batch of a stream")
     if all(have) or not any(have):
         return first
-    content = broadcast_object(first and first.content, have.index(True), "a stream's stand-in")
+    content = broadcast_object(
+        first and first.content, have.index(True), "a batch for an empty stream"
+    )
     return first or Batch(content, 0)
 
 
-def to_the_last(batches: Iterable[Batch], again: Callable[[], Iterable[Batch]]) -> Iterator[Turn]:
-    """Every rank calls it, and gets as many turns. `again` makes a pass that sends nothing."""
+def until_all_end(
+    batches: Iterable[Batch], again: Callable[[], Iterable[Batch]]
+) -> Iterator[GlobalBatch]:
+    """Every rank calls it, and gets as many batches. `again` makes a pass that sends nothing."""
     job, own = session.current(), iter(batches)
     if (first := _borrowed(next(own, None))) is None:
         return
-    number, stand_ins, in_flight = next(_passes), _stand_ins(first, again), deque[Pending]()
+    number, repeats = next(_passes), _repeats(first, again)
+    in_flight: deque[Pending] = deque()
     for place, batch in enumerate(itertools.chain([first], own, itertools.repeat(None))):
-        name, samples = (
-            Label(f"batch {place} of pass {number} over a stream"),
-            batch and batch.samples,
-        )
-        told = reports.post(job, job.everyone, name, samples or 0, quiet=bool(samples))
+        name = Label(f"batch {place} of pass {number} over a stream")
+        samples = batch.samples if batch else 0
+        told = reports.post(job, job.everyone, name, samples, quiet=bool(samples))
         if not samples and not any(report.content for report in told.wait()):
             return
         in_flight.append(told)
         while in_flight and in_flight[0].poll():
             in_flight.popleft().wait()
-        yield Turn(batch or next(stand_ins), told)
-
-
-def steps_may_differ(team: Team) -> bool:
-    """Whether its schedules let a rank that has run out simply stop."""
-    if not team.optimizers:
-        return isinstance(team.options.get("schedule"), Local | Async)
-    return all(Handle(own).allows_unequal_steps for own in team.optimizers)
+        yield GlobalBatch(batch or next(repeats), told)
 
 
 def longest(length: int | None) -> int | None:
@@ -91,16 +85,16 @@ def length_of(thing: Any) -> int | None:
         return None
 
 
-class Evened:
+class EvenLoader:
     """A loader that gives every rank as many batches. Every rank makes it, and passes over it."""
 
     def __init__(self, loader: Any) -> None:
         vars(self).update(loader=loader, _length=longest(length_of(loader)))
 
     @classmethod
-    def of(cls, loader: Any) -> Evened:
+    def of(cls, loader: Any) -> EvenLoader:
         """Lightning takes a loader for one with a state by its class's methods."""
-        return (_EvenedWithState if hasattr(loader, "load_state_dict") else cls)(loader)
+        return (_EvenLoaderWithState if hasattr(loader, "load_state_dict") else cls)(loader)
 
     def __getattr__(self, name: str) -> Any:
         if name == "loader":  # While it is being unpickled.
@@ -119,10 +113,10 @@ class Evened:
         return (Batch(content, 1) for content in self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return (turn.own.content for turn in to_the_last(self._batches(), self._batches))
+        return (batches.own.content for batches in until_all_end(self._batches(), self._batches))
 
 
-class _EvenedWithState(Evened):
+class _EvenLoaderWithState(EvenLoader):
     def state_dict(self) -> Any:
         return self.loader.state_dict()
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from horosign._frameworks.points import Point
+from horosign._torch import setting
 
 
 def take_charge(trainer: Any) -> None:
@@ -21,6 +21,8 @@ def take_charge(trainer: Any) -> None:
     # Lightning's own handlers start collectives wherever the signal has found a rank.
     signals._sigterm_notifier_fn = partial(_on_sigterm, trainer)
     signals._slurm_sigusr_handler_fn = partial(_on_requeue, trainer)
+    # A strategy's `reduce` is not told which number it gets, or for what batch.
+    epoch._results.update_metrics = partial(_update_metric, epoch)
     epoch.on_advance_end = partial(_end_batch, epoch)
     fit.on_advance_end = partial(_end_epoch, fit)
     for loop in (epoch.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
@@ -33,7 +35,7 @@ def _do_nothing() -> None:
 
 def _on_sigterm(trainer: Any, number: int, _frame: object) -> None:
     if trainer.state.fn == "fit":
-        trainer.strategy._team.points.stops.note(number)
+        trainer.strategy._learner.note_signal(number)
     elif not trainer.received_sigterm:
         trainer._signal_connector.received_sigterm = True
         if trainer.strategy.launcher is not None:
@@ -42,7 +44,7 @@ def _on_sigterm(trainer: Any, number: int, _frame: object) -> None:
 
 def _on_requeue(trainer: Any, number: int, _frame: object) -> None:
     if trainer.state.fn == "fit":
-        trainer.strategy._team.points.stops.note(number)
+        trainer.strategy._learner.note_signal(number)
     else:
         _requeue(trainer, number)
 
@@ -54,12 +56,18 @@ def _requeue(trainer: Any, number: int) -> None:
 
 def act_on_signals(trainer: Any) -> None:
     """As Lightning would, but on all ranks at one step. Every rank calls it after each step."""
-    heard = trainer.strategy._team.points.signals()
+    heard = trainer.strategy._learner.sync.signals()
     for number in heard - {signal.SIGTERM}:
         _requeue(trainer, number)
     if signal.SIGTERM in heard:
         trainer._signal_connector.received_sigterm = True
         raise SIGTERMException
+
+
+def _update_metric(loop: Any, key: str, value: Any, batch_size: int) -> None:
+    results, logs = loop._results, loop.trainer.strategy._step_logs
+    with setting(logs, "updating", (results[key].meta.name, batch_size)):
+        type(results).update_metrics(results, key, value, batch_size)
 
 
 def _end_batch(loop: Any, *args: Any) -> None:
@@ -77,5 +85,5 @@ def _end_epoch(loop: Any) -> None:
 def _start_evaluation(loop: Any) -> None:
     """Hooks have now made their swaps. A rank may have no first batch at which to wait."""
     type(loop).on_run_start(loop)
-    if (team := loop.trainer.strategy._team).has_schedule:
-        team.points.settle(Point("the first batch of an evaluation"))
+    if (learner := loop.trainer.strategy._learner).has_schedule:
+        learner.sync.synchronize("the first batch of an evaluation")

@@ -100,20 +100,20 @@ def shufflers_in(thing: object, seen: set[int] | None = None) -> Iterator[np.ran
                 yield from shufflers_in(own, seen)
 
 
-class Survey(NamedTuple):
+class Preview(NamedTuple):
     digests: list[bytes]  # Of the first samples, in order.
     is_whole: bool
 
 
-class Reading:
-    """What a survey has read is kept for the pass, as a stream may not give it twice."""
+class Cursor:
+    """What a preview has read is kept for the pass, as a stream may not give it twice."""
 
     def __init__(self, source: Iterable[Any], randomness: Randomness) -> None:
         self._source, self._randomness = source, randomness
         self._samples: Iterator[Any] | None = None
         self._kept: deque[Any] = deque()
         self._digests: list[bytes] = []
-        self._surveyed_bytes = 0
+        self._previewed_bytes = 0
         self._has_ended = False
 
     def _read(self, count: int) -> Iterator[Any]:
@@ -122,24 +122,26 @@ class Reading:
         return itertools.islice(self._samples, count)
 
     def _is_full(self) -> bool:
-        return self._surveyed_bytes >= _MOST_KEPT_BYTES or len(self._digests) >= MOST_KEPT_SAMPLES
+        return self._previewed_bytes >= _MOST_KEPT_BYTES or len(self._digests) >= MOST_KEPT_SAMPLES
 
-    def survey(self, samples: int | None) -> Survey:
+    def preview(self, samples: int | None) -> Preview:
         """Of up to so many samples, or of all. After more than it can keep, it starts again."""
         keeps_all = True
         with self._randomness.in_use():
-            while not self._has_ended and (
-                samples is None or (len(self._digests) < samples and not self._is_full())
-            ):
+            while not self._has_ended:
+                if samples is not None and (len(self._digests) >= samples or self._is_full()):
+                    break
+                keeps_all = not self._is_full()
                 found = list(self._read(1))
-                self._has_ended, keeps_all = not found, keeps_all and not self._is_full()
+                self._has_ended = not found
                 for sample in found:
                     self._digests.append(hashed(data := _serialised(sample)))
-                    self._surveyed_bytes += len(data)
-                self._kept += found if keeps_all else ()
+                    self._previewed_bytes += len(data)
+                    if keeps_all:
+                        self._kept.append(sample)
         if not keeps_all:
             self._samples, self._kept = None, deque()
-        return Survey(self._digests, self._has_ended)
+        return Preview(self._digests, self._has_ended)
 
     def take(self, count: int) -> list[Any]:
         """Fewer than `count` are the last."""

@@ -1,4 +1,4 @@
-"""The points at which a framework's ranks meet, to leave with one model.
+"""The sync points: where a framework's ranks wait for each other, to leave with one model.
 
 At each, a rank flushes and then says why it has come. The flush is first since it alone lets a rank
 wait while others still step, and so ranks may find that they have come for different reasons.
@@ -15,7 +15,7 @@ import torch
 
 from horosign._collectives.checksums import checksums
 from horosign._errors import MismatchError
-from horosign._frameworks.stops import Stops
+from horosign._frameworks.preemption import Preemption
 from horosign._job import queries, session
 from horosign._job.reports import Report, digest, share
 from horosign._state.broadcasts import broadcast_parameters
@@ -28,35 +28,23 @@ _ON_EVERY_RANK = (
 )
 
 
-class Kind(enum.IntEnum):
+class _Kind(enum.IntEnum):
     STOP = 0  # For a signal. It gives way to the others, and is taken up again after them.
-    PASSING = 1  # One that a rank may skip, if it then waits at a later point.
-    ALL = 2
-
-
-class Point(NamedTuple):
-    name: str
-    kind: Kind = Kind.ALL
-    # Whether replicas must be alike even with no step since the last point. A script may well
-    # change the main process's model alone once training is over.
-    is_strict: bool = True
+    OPTIONAL = 1  # A rank may skip it, if it then waits at a later one.
+    REQUIRED = 2
 
 
 class _Arrival(NamedTuple):
     name: str
     kind: int
     is_strict: bool
-    steps: int  # Since the last point, of all optimizers.
+    steps: int  # Since the last sync point, of all optimizers.
     weights: str  # A digest, as is the next.
     patterns: str
-    has_changed: bool  # Whether the weights have, since the last point.
+    has_changed: bool  # Whether the weights have, since the last sync point.
     signals: list[int]
     polled_steps: int
     polls: int
-
-
-_STOP = Point("a stop for a signal", Kind.STOP)
-_REPAIR = Point("the return to training", Kind.PASSING, is_strict=False)
 
 
 def persistent_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -72,16 +60,16 @@ def _rank_patterns(models: Sequence[torch.nn.Module]) -> list[str]:
     return [repr(sorted((getattr(own, "rank_pattern", None) or {}).items())) for own in configs]
 
 
-class Points:
+class SyncPoints:
     def __init__(self, models: Sequence[torch.nn.Module], optimizers: Sequence[Wrapper]) -> None:
         self._models, self._optimizers = models, optimizers
-        self.stops = Stops(optimizers)
+        self.preemption = Preemption(optimizers)
         self.is_idle = False  # Whether the framework knows that no rank has anything to flush.
         self._steps_met = self._steps_polled = self._steps_of_buffers = 0
-        self._weights = ""  # As the last point left them.
-        self._was_swap = False  # Whether all ranks came to the last point with other weights.
+        self._weights = ""  # As the last sync point left them.
+        self._was_swap = False  # Whether all ranks came to the last one with other weights.
         self._has_met = False  # Since training last went on.
-        self._is_awaited = False  # Other ranks are at a point that this one has yet to reach.
+        self._is_awaited = False  # Other ranks are at a sync point that this one has yet to reach.
 
     @property
     def schedules(self) -> list[Handle]:
@@ -95,33 +83,42 @@ class Points:
         """Whether all ranks have met, and training has not gone on since."""
         return self._has_met and self.steps() == self._steps_met
 
-    def settle(self, point: Point) -> None:
-        """Make the replicas identical, with rank 0's buffers as under DDP. Every rank calls it."""
-        is_due = point.is_strict or self.steps() != self._steps_of_buffers
+    def synchronize(self, name: str, *, is_strict: bool = True) -> None:
+        """Make the replicas identical, with rank 0's buffers as under DDP. Every rank calls it.
+
+        Unless it `is_strict`, they may differ if no step has come since the last sync point. A
+        script may well change the main process's model alone once training is over.
+        """
+        is_due = is_strict or self.steps() != self._steps_of_buffers
         if not ((is_due or self.schedules) and self._optimizers and session.active):
             return
-        self.meet(point)
-        self._steps_of_buffers, job = self.steps(), session.current()
+        self._meet(name, _Kind.REQUIRED, is_strict)
+        self._steps_of_buffers = self.steps()
         found = list(filter(None, map(persistent_buffers, self._models)))
         if found and queries.size() > 1:
             # A rank may have taken no step while others have.
-            reports = share(job, job.everyone, "the sharing of buffers", is_due)
-            for buffers in found if any(report.content for report in reports) else ():
-                broadcast_parameters(buffers, 0)
+            job = session.current()
+            if any(own.content for own in share(job, job.everyone, "the buffers", is_due)):
+                for buffers in found:
+                    broadcast_parameters(buffers, 0)
+
+    def flush(self, name: str) -> None:
+        """A sync point that other ranks may skip."""
+        self._meet(name, _Kind.OPTIONAL)
 
     def flush_if_outstanding(self, name: str) -> None:
         """With nothing outstanding, one rank may call it alone."""
         if self._is_awaited or any(schedule.is_outstanding for schedule in self.schedules):
-            self.meet(Point(name, Kind.PASSING))
+            self.flush(name)
 
-    def repair(self, prepare: Callable[[], object] = tuple) -> None:
-        """Before a forward of training: the script may have undone a swap since the last point."""
+    def before_forward(self, prepare: Callable[[], object] = lambda: None) -> None:
+        """Of training. The script may have undone a swap of weights since the last sync point."""
         if self._is_between_steps and self.schedules:
             prepare()
-            self.meet(_REPAIR)
+            self._meet("the return to training", _Kind.OPTIONAL, is_strict=False)
         self._has_met = False
 
-    def loaded(self) -> None:
+    def after_load(self) -> None:
         """An optimizer that was saved after `eval()` changes each rank's weights in `train()`."""
         if self.schedules and any(hasattr(own, "train") for own in self._optimizers):
             self._has_met, self._weights = True, ""
@@ -131,76 +128,81 @@ class Points:
 
         It waits only once a rank has had one, or if the ranks have just met.
         """
-        stops = self.stops
+        preemption = self.preemption
         if queries.size() == 1 or not self._optimizers:
-            stops.heard.update(stops.own)
-            stops.restart()
+            preemption.heard.update(preemption.own)
+            preemption.restart()
         elif self._is_between_steps:
-            stops.ask_all()
+            preemption.ask_all()
         elif (steps := self.steps()) != self._steps_polled:
             self._steps_polled = steps
-            stops.after_step()
-        return stops.take() if stops.steps >= stops.due and self.meet(_STOP) else set()
+            preemption.after_step()
+        if preemption.steps >= preemption.due and self._meet("a stop for a signal", _Kind.STOP):
+            return preemption.take()
+        return set()
 
-    def meet(self, point: Point) -> bool:
+    def _meet(self, name: str, kind: _Kind, is_strict: bool = True) -> bool:
         """Says whether all ranks were there. Only a stop returns otherwise, to take more steps."""
-        stops = self.stops
+        preemption = self.preemption
         while True:
-            self._flush()
-            reports = self._exchange(point)
+            if not self.is_idle:
+                self._flush()
+            reports = self._exchange(name, kind, is_strict)
             arrivals = [report.content for report in reports]
-            stopping = [own for own in arrivals if own.kind == Kind.STOP]
+            stopping = [own for own in arrivals if own.kind == _Kind.STOP]
             furthest = max(own.polled_steps for own in arrivals)
             if stopping and len(stopping) < len(arrivals):
-                if point.kind == Kind.STOP:
-                    stops.due, self._is_awaited = math.inf, True
+                if kind == _Kind.STOP:
+                    preemption.due, self._is_awaited = math.inf, True
                     return False
             elif any(own.polled_steps < furthest for own in stopping):
-                stops.due = furthest
-                if stops.steps < furthest:
+                preemption.due = furthest
+                if preemption.steps < furthest:
                     return False
             else:
                 self._conclude(reports)
-                if all(own.kind >= point.kind for own in arrivals):
+                if all(own.kind >= kind for own in arrivals):
                     return True
 
     def _flush(self) -> None:
-        for schedule in () if self.is_idle else self.schedules:
-            try:
+        try:
+            for schedule in self.schedules:
                 schedule.flush()
-            except MismatchError as error:
-                raise MismatchError(f"{error}. {_ON_EVERY_RANK}") from None
+        except MismatchError as error:
+            raise MismatchError(f"{error}. {_ON_EVERY_RANK}") from None
 
     def _parameters(self) -> list[torch.Tensor]:
         return list(dict.fromkeys(p for own in self._optimizers for p in parameters_of(own)))
 
-    def _exchange(self, point: Point) -> list[Report[_Arrival]]:
-        stops, job = self.stops, session.current()
+    def _exchange(self, name: str, kind: _Kind, is_strict: bool) -> list[Report[_Arrival]]:
+        preemption, job = self.preemption, session.current()
         weights = digest(checksums(self._parameters())) if queries.size() > 1 else ""
         own = _Arrival(
-            *point,
+            name,
+            kind,
+            is_strict,
             steps=self.steps() - self._steps_met,
             weights=weights,
             patterns=digest(_rank_patterns(self._models)),
             has_changed=weights != self._weights,
-            signals=sorted(stops.own | stops.heard),
-            polled_steps=stops.steps,
-            polls=stops.polls,
+            signals=sorted(preemption.own | preemption.heard),
+            polled_steps=preemption.steps,
+            polls=preemption.polls,
         )
         reports = [Report(own, [job.rank])]
         if queries.size() > 1 and self._optimizers:
             said = share(job, job.everyone, "an evaluation, a save or the end of training", own)
             reports = [Report(_Arrival(*report.content), report.ranks) for report in said]
-        stops.heard.update(*(report.content.signals for report in reports))
-        stops.end_polls(max(report.content.polls for report in reports))
+        preemption.heard.update(*(report.content.signals for report in reports))
+        preemption.end_polls(max(report.content.polls for report in reports))
         return reports
 
     def _conclude(self, reports: list[Report[_Arrival]]) -> None:
         arrivals = [report.content for report in reports]
         self._steps_met = self._steps_polled = self.steps()
         self._has_met, self._is_awaited = True, False
-        self.stops.restart()
-        _require_one_place(reports)
+        self.preemption.restart()
+        _require_same_point(reports)
         has_stepped = any(own.steps for own in arrivals)
         differ = len({own.weights for own in arrivals}) > 1
         # After a swap that rank 0's weights have won, the same swap again changes all but those.
@@ -211,17 +213,18 @@ class Points:
             broadcast_parameters(self._parameters(), 0)
             self._weights = arrivals[0].weights
         elif has_stepped or any(own.is_strict for own in arrivals):
-            for optimizer in self._optimizers if differ else ():
-                optimizer.flush()  # It names the tensor, in an error or, if it averages, a warning.
+            if differ:
+                for optimizer in self._optimizers:
+                    optimizer.flush()  # It names the tensor, in an error or in a warning.
             _require_one_pattern(reports)
 
 
-def _require_one_place(reports: Sequence[Report[_Arrival]]) -> None:
+def _require_same_point(reports: Sequence[Report[_Arrival]]) -> None:
     for one in reports:
         for other in reports:
             ours, theirs = one.content, other.content
-            may_pass = Kind.PASSING in (ours.kind, theirs.kind) and ours.steps == theirs.steps
-            if ours.name != theirs.name and not may_pass:
+            may_skip = _Kind.OPTIONAL in (ours.kind, theirs.kind) and ours.steps == theirs.steps
+            if ours.name != theirs.name and not may_skip:
                 raise MismatchError(
                     f"rank {one.ranks[0]} has come to {ours.name} after {ours.steps} step(s), but "
                     f"rank {other.ranks[0]} to {theirs.name} after {theirs.steps}. {_ON_EVERY_RANK}"

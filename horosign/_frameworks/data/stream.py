@@ -19,10 +19,17 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from horosign import _log
 from horosign._collectives.objects import allgather_plain, broadcast_plain
 from horosign._errors import MismatchError
-from horosign._frameworks import ends, readings, shares
-from horosign._frameworks.ends import Batch, Turn
-from horosign._frameworks.readings import Randomness, Reading, Survey
-from horosign._frameworks.shares import Reader, Share
+from horosign._frameworks.data import sharding, uneven
+from horosign._frameworks.data.cursor import (
+    MOST_KEPT_SAMPLES,
+    Cursor,
+    Preview,
+    Randomness,
+    seed_globals,
+    shufflers_in,
+)
+from horosign._frameworks.data.sharding import Reader, Shard
+from horosign._frameworks.data.uneven import Batch, GlobalBatch
 from horosign._job import queries, reports
 
 
@@ -36,25 +43,26 @@ def _as_it_is(item: object) -> object:
 
 class _End(NamedTuple):
     worker: int
-    samples: int  # That its rounds have held.
+    samples: int  # That it has read, also for other readers.
 
 
 @dataclass
-class _Recipe:
-    """How a reader makes batches of its share."""
+class _Batcher:
+    """How a reader makes batches of its shard."""
 
-    shares: Sequence[Share]  # By worker.
+    shards: Sequence[Shard]  # By worker.
     size: int | None
     collate: Callable[[Any], Any]
     drops_last: bool
     pads: bool
 
-    def batches(self, reading: Reading, worker: int) -> Iterator[Batch | _End]:
-        share, size, samples = self.shares[worker], self.size or 1, 0
+    def batches(self, cursor: Cursor, worker: int) -> Iterator[Batch | _End]:
+        shard, size, samples = self.shards[worker], self.size or 1, 0
         padding: list[Any] = []
-        for found in share.rounds(reading, size):
-            samples, own = samples + len(found), found[share.place * size :][:size]
-            if not own or (self.drops_last and len(found) < size * share.readers):
+        for found in shard.chunks(cursor, size):
+            samples += len(found)
+            own = found[shard.place * size :][:size]
+            if not own or (self.drops_last and len(found) < size * shard.readers):
                 continue
             padding, count = padding or found[:size], len(own)
             if self.pads and count < size:
@@ -66,14 +74,14 @@ class _Recipe:
 class _Pass(NamedTuple):
     evaluates: bool
     readers: list[Reader]
-    recipe: _Recipe
+    batcher: _Batcher
     items: Iterable[Batch | _End]
 
 
 class _InWorkers(IterableDataset[Any]):
-    """Each worker makes a survey of so many samples, or follows a recipe."""
+    """Each worker makes a preview of so many samples, or batches."""
 
-    def __init__(self, source: Any, task: _Recipe | int | None) -> None:
+    def __init__(self, source: Any, task: _Batcher | int | None) -> None:
         self._source, self._task, self._rank = source, task, queries.rank()
         self._randomness: Randomness | None = None
 
@@ -82,12 +90,12 @@ class _InWorkers(IterableDataset[Any]):
         assert worker is not None
         if self._randomness is None:  # The stream's is alike on all ranks, and the rest is not.
             self._randomness = Randomness()
-            readings.seed_globals(_seed(torch.initial_seed(), self._rank))
-        reading = Reading(self._source, self._randomness)
-        if isinstance(self._task, _Recipe):
-            yield from self._task.batches(reading, worker.id)
+            seed_globals(_seed(torch.initial_seed(), self._rank))
+        cursor = Cursor(self._source, self._randomness)
+        if isinstance(self._task, _Batcher):
+            yield from self._task.batches(cursor, worker.id)
         else:
-            yield worker.id, reading.survey(self._task)
+            yield worker.id, cursor.preview(self._task)
 
 
 @dataclass
@@ -122,22 +130,22 @@ class Stream(IterableDataset[Any]):
             self.size //= ranks
         self._loader, self.is_held_out = loader, is_held_out
         self.evaluates = is_held_out  # Whether the next pass does, and so drops no last batch.
-        self.turns: deque[Turn] = deque(maxlen=2)  # The loader reads one ahead.
+        self.recent: deque[GlobalBatch] = deque(maxlen=2)  # The loader reads one ahead.
         self.samples = 0  # Those of all ranks, in the last pass that has ended.
         self._epoch = self._repeats = 0
         self._looks_further = True
         self._kept: _Pass | None = None
         self._seed = _seed(self._agree_on_seeds(), number)
-        self._batches = ends.longest(self._own_length())
+        self._batches = uneven.longest(self._own_length())
 
     def __getattr__(self, name: str) -> Any:
-        # A state would be that of the reading ahead. Without one, a loader counts its batches.
+        # A state would be ahead of the loop's. Without one, a loader counts its batches.
         if name in ("source", "state_dict", "load_state_dict"):
             raise AttributeError(name)
         return getattr(self.source, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"turns": deque(maxlen=2), "_kept": None}
+        return vars(self) | {"recent": deque(maxlen=2), "_kept": None}
 
     def __len__(self) -> int:
         if self._batches is None:
@@ -155,7 +163,7 @@ class Stream(IterableDataset[Any]):
             self.source.set_epoch(epoch)
 
     def _agree_on_seeds(self) -> int:
-        generators = [own.bit_generator for own in readings.shufflers_in(self.source)]
+        generators = [own.bit_generator for own in shufflers_in(self.source)]
         own = torch.initial_seed(), [generator.state for generator in generators]
         seed, states = broadcast_plain(own, "the seed of a stream")
         for generator, state in zip(generators, states, strict=False):
@@ -164,18 +172,18 @@ class Stream(IterableDataset[Any]):
         return int(seed)
 
     def _own_length(self) -> int | None:
-        length = ends.length_of(self.source)
-        if ends.longest(length) is None or length is None:
+        length = uneven.length_of(self.source)
+        if uneven.longest(length) is None or length is None:
             return None
-        _, recipe, _ = self._plan(self._seed)
-        size, drops_last = self.size or 1, recipe.drops_last
-        counts = [share.batches(size, drops_last) for share in recipe.shares]
+        _, batcher, _ = self._plan(self._seed)
+        size, drops_last = self.size or 1, batcher.drops_last
+        counts = [shard.batches(size, drops_last) for shard in batcher.shards]
         if None not in counts:
             return sum(filter(None, counts))
-        rounds, rest = divmod(length, size * recipe.shares[0].ranks)
-        return rounds + bool(rest and not drops_last)
+        chunks, rest = divmod(length, size * batcher.shards[0].ranks)
+        return chunks + bool(rest and not drops_last)
 
-    def _in_workers(self, task: _Recipe | int | None, seed: int) -> DataLoader[Any]:
+    def _in_workers(self, task: _Batcher | int | None, seed: int) -> DataLoader[Any]:
         given, twin = self._loader, copy.copy(self._loader)
         vars(twin).update(
             dataset=_InWorkers(self.source, task),
@@ -185,43 +193,43 @@ class Stream(IterableDataset[Any]):
             collate_fn=_as_it_is,
             worker_init_fn=_WorkerStart(given.worker_init_fn),
             generator=torch.Generator().manual_seed(seed),
-            persistent_workers=given.persistent_workers and isinstance(task, _Recipe),
+            persistent_workers=given.persistent_workers and isinstance(task, _Batcher),
         )
         return twin
 
-    def _plan(self, seed: int) -> tuple[list[Reader], _Recipe, Reading]:
-        """Compare the ranks' streams. Without workers, the pass goes on with the same reading."""
+    def _plan(self, seed: int) -> tuple[list[Reader], _Batcher, Cursor]:
+        """Compare the ranks' streams. Without workers, the pass goes on with the same cursor."""
         given, generator = self._loader, getattr(self.source, "generator", None)
-        reading = Reading(self.source, Randomness(seed))
+        cursor = Cursor(self.source, Randomness(seed))
         if isinstance(generator, torch.Generator) and not hasattr(self.source, "set_epoch"):
             generator.manual_seed(self._epoch)  # As Accelerate does.
 
-        def survey(samples: int | None) -> list[Survey]:
+        def preview(samples: int | None) -> list[Preview]:
             if not given.num_workers:
-                return [reading.survey(samples)]
+                return [cursor.preview(samples)]
             return [own for _, own in sorted(self._in_workers(samples, seed))]
 
-        readers = shares.readers_of(surveys := survey(shares.FIRST_SAMPLES))
-        if self.is_held_out and (shares.overlap(readers) or shares.ranks_differ(readers)):
-            readers = shares.readers_of(surveys := survey(None))
-        elif self._looks_further and shares.overlap(readers):
-            readers = shares.readers_of(surveys := survey(readings.MOST_KEPT_SAMPLES))
-            if shares.overlap(readers):
+        readers = sharding.readers_of(previews := preview(sharding.FIRST_SAMPLES))
+        if self.is_held_out and (sharding.overlap(readers) or sharding.ranks_differ(readers)):
+            readers = sharding.readers_of(previews := preview(None))
+        elif self._looks_further and sharding.overlap(readers):
+            readers = sharding.readers_of(previews := preview(MOST_KEPT_SAMPLES))
+            if sharding.overlap(readers):
                 self._looks_further = False
                 _log.say(
                     "the ranks' streams have samples in common, but not in one order, so each rank "
                     "reads all of its own; to share them out, shuffle with one seed on all ranks"
                 )
         own = [reader for reader in readers if reader.rank == queries.rank()]
-        found = [Share.of(one, readers, surveys[one.worker]) for one in own]
+        found = [Shard.of(one, readers, previews[one.worker]) for one in own]
         drops_last, pads = given.drop_last and not self.evaluates, not self.is_held_out
-        return readers, _Recipe(found, self.size, given.collate_fn, drops_last, pads), reading
+        return readers, _Batcher(found, self.size, given.collate_fn, drops_last, pads), cursor
 
-    def _items(self, recipe: _Recipe, seed: int, reading: Reading | None = None) -> Iterable[Any]:
+    def _items(self, batcher: _Batcher, seed: int, cursor: Cursor | None = None) -> Iterable[Any]:
         """This rank's batches, and the ends of its readers."""
         if self._loader.num_workers:
-            return self._in_workers(recipe, seed)
-        items = recipe.batches(reading or Reading(self.source, Randomness(seed)), 0)
+            return self._in_workers(batcher, seed)
+        items = batcher.batches(cursor or Cursor(self.source, Randomness(seed)), 0)
         if not self._loader.pin_memory:
             return items
         options: Any = {"collate_fn": _as_it_is, "generator": torch.Generator()}
@@ -231,12 +239,14 @@ class Stream(IterableDataset[Any]):
         kept, self._kept = self._kept, None
         if kept is not None and kept.evaluates == self.evaluates:
             return kept
-        readers, recipe, reading = self._plan(seed)
-        return _Pass(self.evaluates, readers, recipe, self._items(recipe, seed, reading))
+        readers, batcher, cursor = self._plan(seed)
+        return _Pass(self.evaluates, readers, batcher, self._items(batcher, seed, cursor))
 
     def __iter__(self) -> Iterator[Any]:
-        seed, self._repeats = _seed(self._seed, self._epoch, self._repeats), self._repeats + 1
-        own, seeds, samples = self._open(seed), itertools.count(seed + 1), 0
+        seed = _seed(self._seed, self._epoch, self._repeats)
+        self._repeats += 1
+        own = self._open(seed)
+        seeds, samples = itertools.count(seed + 1), 0
         read: dict[int, int] = {}
 
         def batches(items: Iterable[Batch | _End]) -> Iterator[Batch]:
@@ -247,12 +257,12 @@ class Stream(IterableDataset[Any]):
                     yield item
 
         def again() -> Iterator[Batch]:
-            return batches(self._items(own.recipe, next(seeds)))
+            return batches(self._items(own.batcher, next(seeds)))
 
-        for turn in ends.to_the_last(batches(own.items), again):
-            self.turns.append(turn)
-            samples += turn.own.samples
-            yield from itertools.repeat(turn.own.content, self.size or 1)
+        for step in uneven.until_all_end(batches(own.items), again):
+            self.recent.append(step)
+            samples += step.own.samples
+            yield from itertools.repeat(step.own.content, self.size or 1)
         # Workers stay alike on all ranks only if they make whole passes, and no others.
         self._kept = own if self._loader.persistent_workers else None
         said = allgather_plain((samples, read), "the end of a pass over a stream")

@@ -11,7 +11,7 @@ import torch
 
 from horosign import _log
 from horosign._collectives.options import MajorityVote
-from horosign._frameworks.points import Points, persistent_buffers
+from horosign._frameworks.sync_points import SyncPoints, persistent_buffers
 from horosign._job import queries
 from horosign._job.process_sets import global_process_set
 from horosign._state.broadcasts import broadcast_parameters
@@ -27,25 +27,30 @@ def take_options(keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: keywords.pop(name) for name in _OPTIONS if name in keywords}
 
 
-class Team:
+class Learner:
     def __init__(self, options: dict[str, Any]) -> None:
         self.options = options
         self.clips = False  # Whether the framework will, which no early ballot survives.
-        # The points share these two lists, which are therefore never replaced.
+        # The sync points share these two lists, which are therefore never replaced.
         self.models: list[torch.nn.Module] = []
         self.optimizers: list[Wrapper] = []
-        self.points = Points(self.models, self.optimizers)
+        self.sync = SyncPoints(self.models, self.optimizers)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """In a copy of a framework's object. The optimizers are tied to this job."""
-        return Team, (self.options,)
+        return Learner, (self.options,)
 
     def clear(self) -> None:
         """A signal that has not been acted on still counts."""
         self.models.clear()
         self.optimizers.clear()
-        earlier, self.points = self.points, Points(self.models, self.optimizers)
-        self.points.stops.own = earlier.stops.own
+        signals = self.sync.preemption.own
+        self.sync = SyncPoints(self.models, self.optimizers)
+        self.sync.preemption.own = signals
+
+    def note_signal(self, number: int) -> None:
+        """Safe in a signal's handler."""
+        self.sync.preemption.own.add(int(number))
 
     def add(self, model: torch.nn.Module) -> None:
         if model not in self.models:
@@ -91,7 +96,7 @@ class Team:
 
     @property
     def has_schedule(self) -> bool:
-        return bool(self.points.schedules)
+        return bool(self.sync.schedules)
 
     @property
     def is_dense(self) -> bool:
@@ -110,8 +115,8 @@ class Team:
             yield
 
     def metrics(self) -> dict[str, float]:
-        return {
-            f"horosign/{f'{number}/' if number else ''}{key}": value
-            for number, optimizer in enumerate(self.optimizers)
-            for key, value in optimizer.metrics().items()
-        }
+        found: dict[str, float] = {}
+        for number, optimizer in enumerate(self.optimizers):
+            prefix = f"horosign/{number}/" if number else "horosign/"
+            found |= {prefix + key: value for key, value in optimizer.metrics().items()}
+        return found

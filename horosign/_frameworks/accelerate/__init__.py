@@ -1,0 +1,1 @@
+"""The parts of `horosign.accelerate`, on which `horosign.transformers` builds too."""

@@ -1,0 +1,1 @@
+"""What the checkpoints of all frameworks share: staging, finding, and a file for each rank."""
