@@ -1,4 +1,4 @@
-// A double of libcuda.so.1, for tests/install/test_cuda_install.py. FAKE_DRIVER_CUDA holds its version,
+// A double of libcuda.so.1, for test_cuda_install.py. FAKE_DRIVER_CUDA holds its version,
 // such as 12080, and FAKE_DRIVER_GPUS its GPUs' compute capabilities, such as "70 90". With no
 // version it answers as a toolkit's stub of the driver does.
 #include <cstdlib>

@@ -69,5 +69,5 @@ constexpr bool same_signature(OurResult (*)(Our...), TheirResult (*)(Their...)) 
   static_assert(std::is_same_v<TheirType<decltype(ours::k##name)>, decltype(nccl##name)> && \
                 static_cast<long>(ours::k##name) == static_cast<long>(nccl##name))
 
-// tests/native/test_native_engine.py writes a line for each function, constant and field that it finds.
+// test_native_engine.py writes a line for each function, constant and field that it finds.
 #include "declared.inc"

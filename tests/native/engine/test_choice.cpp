@@ -1,4 +1,4 @@
-// The choice between NCCL and staging. tests/native/test_native_engine.py checks what each one logs.
+// The choice between NCCL and staging. test_native_engine.py checks what each one logs.
 #include "fake_nccl.h"
 #include "kernels/cpu/paths.h"
 #include "task.h"

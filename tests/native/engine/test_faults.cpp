@@ -112,7 +112,7 @@ void check_lone_start_up(int communicators_left) {
 
 TEST(a_start_up_that_waits_for_a_failed_rank_is_aborted) { check_lone_start_up(0); }
 
-// tests/native/test_native_engine.py checks the warning.
+// test_native_engine.py checks the warning.
 TEST(a_call_that_is_forced_to_block_is_not_aborted_but_its_rank_still_fails) {
   fake_nccl::force_blocking();
   check_lone_start_up(1);
