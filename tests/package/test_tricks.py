@@ -3,8 +3,6 @@
 import copy
 import inspect
 import operator
-import time
-import timeit
 import warnings
 from unittest import mock
 
@@ -74,22 +72,21 @@ def test_only_the_scaler_from_the_stack_follows_another_ranks_overflow_without_a
         ByKeyword(weights).scale_after_a_step()
 
 
-def test_dynamos_guard_knows_tensors_in_under_half_the_time_of_their_attributes():
-    tensors = [nn.Parameter(torch.ones(4, 4)) for _ in range(300)]
-    forms = _torch.Forms()
+def test_dynamos_guard_knows_tensors_without_reading_an_attribute_of_each():
+    class Reads(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.count += 1
+            return function(*args, **kwargs or {})
+
+    tensors, forms = [nn.Parameter(torch.ones(4, 4)) for _ in range(300)], _torch.Forms()
     forms.learn(tensors)
-    attributes = operator.attrgetter("__class__", "dtype", "device", "shape", "layout")
-    readers = (attributes, torch.Tensor.stride, torch.Tensor.is_neg)
-
-    def read():
-        return [list(map(reader, tensors)) for reader in readers]
-
-    def seconds(call):
-        assert call()
-        return min(timeit.repeat(call, timer=time.thread_time, number=20, repeat=20))
-
-    known = read()
-    assert 2 * seconds(lambda: forms.knows(tensors)) < seconds(lambda: read() == known)
+    with Reads() as guard:
+        assert forms.knows(tensors)
+    with Reads() as public:
+        list(map(operator.attrgetter("dtype", "device", "shape"), tensors))
+    assert (guard.count, public.count) == (0, 900)
 
 
 def test_muon_tells_a_kernel_from_stacked_experts_though_the_parameters_are_alike():
