@@ -32,10 +32,13 @@ LONG = [
     r"names_one_that_is_frozen\[2",
     r"an_interrupt_at_any_bytecode",
     r"plain_mpirun_ends_the_job_as_fast",
+    r"(raises|vanishes|crashes)-rank0-horosignrun|cut-rank1-hosts",
+    r"the_bits_are_those_of_the_release\[np3",
+    r"every_recipe_equals_that_of_one_rank_for_each_host\[3\+1",
+    r"it_loads_on_other_ranks_hosts_and_voters.*\(3, 3\)",
 ]
 
-if IN_JOB:
-    gc.disable()  # Halves the time that a rank takes to start.
+gc.disable()  # Until the tests are collected, which then takes half as long.
 
 
 def pytest_configure(config):
@@ -65,10 +68,9 @@ def pytest_collection_finish():
             torch.cuda.set_device(hs.local_rank() % torch.cuda.device_count())
             # The first operation also chooses the transport, in bytes that no test should count.
             hs.allreduce(torch.zeros(1, device=DEVICE))
-        # Loads what torch's optimizers will, and spares every later collection the walk over it.
-        importlib.import_module("torch._dynamo")
-        gc.freeze()
-        gc.enable()
+        importlib.import_module("torch._dynamo")  # Which torch's optimizers load.
+    gc.freeze()  # Spares every later collection the walk over what has been imported.
+    gc.enable()
 
 
 @pytest.fixture(autouse=IN_JOB)

@@ -123,7 +123,9 @@ from mpi4py import MPI"""
 
 
 def test_mpis_own_reason_is_shown_when_it_cannot_start():
-    done = jobs.run_script("from mpi4py import MPI", 1, flags=["--mpi-args=--mca pml no_such"])
+    # On a busy machine, Open MPI's abort can overtake the reason that it has sent to mpirun.
+    flags = ["--mpi-args=--mca pml no_such --mca opal_abort_delay 1"]
+    done = jobs.run_script("from mpi4py import MPI", 1, flags=flags)
     assert done.returncode and "no_such" in done.stderr
     assert done.stderr.splitlines()[-1].startswith(f"horosignrun: rank 0 on {HOST} exited")
 

@@ -116,12 +116,13 @@ def assert_same(first, second):
 @contextlib.contextmanager
 def warns(*phrases, times=1, rank=0):
     """That rank, and no other, warns so often with all of `phrases`."""
+    expected = times if hs.rank() == rank else 0  # The block may shut horosign down.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
     texts = [str(warning.message) for warning in caught]
     found = [text for text in texts if all(phrase in text for phrase in phrases)]
-    assert len(found) == (times if hs.rank() == rank else 0), texts
+    assert len(found) == expected, texts
 
 
 def payload_bytes():
