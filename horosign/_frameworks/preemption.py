@@ -42,8 +42,7 @@ class Preemption:
         return heard
 
     def _post(self) -> session.Pending:
-        job, number = session.current(), Handle(self._optimizers[0]).number
-        name = session.Label(f"the poll for signals of optimizer {number}", counted=True)
+        job, name = session.current(), Handle(self._optimizers[0]).label("poll for signals")
         self.polls, self._posted_at = self.polls + 1, self.steps
         return post(job, job.everyone, name, [self.steps, sorted(self.own)], quiet=True)
 

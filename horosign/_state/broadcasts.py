@@ -143,7 +143,12 @@ def _load(
 
 
 def send_optimizer_state(
-    call: Call, optimizer: torch.optim.Optimizer, root_rank: int, among: ProcessSet
+    call: Call,
+    optimizer: torch.optim.Optimizer,
+    root_rank: int,
+    among: ProcessSet,
+    *,
+    keeps_momentum: bool = True,
 ) -> None:
     """Every rank of the `call` takes part, each `among` those that hold the same shards."""
     is_root, key = call.rank == root_rank, "the optimizer's state"
@@ -153,6 +158,8 @@ def send_optimizer_state(
     unpack = send_objects(call, own, root_rank, among)
     with all_or_nothing(undos), call.together():
         if not is_root:
+            if not keeps_momentum:  # Which an optimizer of hs.optim otherwise would.
+                optimizer.state.clear()
             with blaming(f"rank {root_rank}'s state does not fit its {type(optimizer).__name__}"):
                 _load(optimizer, *unpack(key))
 

@@ -54,7 +54,7 @@ def _refuse_what_cannot_be(
             )
         if carries:
             raise ValueError(
-                f"{name}'s carry repays each ballot in later steps, which goes wrong when "
+                f"{name} makes up for each ballot's rounding in later steps, which goes wrong when "
                 "hs.Async discards or leaves out ballots; use Signum or Lion, or hs.Delayed"
             )
         if voters.is_by_host:
@@ -80,7 +80,7 @@ def _refuse_what_cannot_be(
         )
     if carries and options.abstain:
         raise ValueError(
-            f"{name}'s carry already repays the votes of zeros, so it takes no abstain=True"
+            f"{name} already makes up for the votes of zeros in later steps; leave out abstain=True"
         )
 
 

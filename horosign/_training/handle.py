@@ -8,19 +8,19 @@ from typing import Any
 import torch
 
 from horosign._collectives.options import MajorityVote
+from horosign._job.session import Label
 from horosign._training.common.checks import OWN_GRADIENTS
 from horosign._training.common.report import Position
 from horosign._training.gradients.reducers.vote import Vote
 from horosign._training.hooks import after_training_loss
 from horosign._training.local.rendezvous import flush_local_steps
-from horosign._training.schedules.choices import Async, Delayed, Local
+from horosign._training.schedules.choices import Async, Local
 from horosign._training.schedules.deferred import Deferred, abandon_all, attach_all, flush_verdicts
 from horosign._training.wrapper import DistributedOptimizer, Wrapper
 
 __all__ = [
     "OWN_GRADIENTS",
     "Async",
-    "Delayed",
     "DistributedOptimizer",
     "Handle",
     "Local",
@@ -41,7 +41,6 @@ class Handle:
         self._driver = optimizer._driver
         self._schedule, self._replica = self._driver.schedule, self._driver.replica
         self.inner = self._driver.optimizer  # The optimizer that was wrapped.
-        self.number = self._replica.peers.number  # Its place in the order of wrapping.
         self.votes_by_host = self._replica.voters.is_by_host
         self.is_sharded = self._replica.voters.is_sharded
         self.has_schedule = isinstance(self._schedule, Deferred)
@@ -104,6 +103,10 @@ class Handle:
         """One of horosign's classes drives it. If it `steps_alone`, it never exchanges anything."""
         self._driver.is_adopted = True
         self._replica.is_alone |= steps_alone
+
+    def label(self, subject: str) -> Label:
+        """For a series of operations on this optimizer's behalf."""
+        return self._replica.peers.label(subject, counted=True)
 
     # Checkpoints
 

@@ -1,5 +1,6 @@
 """Each host saves on its own disk, which is the folder `own`."""
 
+import copy
 import os
 import pickle
 import shutil
@@ -12,6 +13,7 @@ import torch
 
 import horosign as hs
 from horosign._state.checkpoints import folder, search, temporary
+from support import hosted
 from support.hosted import (
     SHAPES,
     Weights,
@@ -418,3 +420,15 @@ def test_a_rank_takes_its_own_state_dict_and_refuses_anothers():
     resumed.load_state_dict(hs.allgather_object(optimizer.state_dict())[hs.rank() ^ 1])
     with pytest.raises(ValueError, match=r"elements \d+ to \d+ alone.*hs.load_checkpoint"):
         train(again, resumed, [4])
+
+
+@on_hosts((2,))
+def test_the_inner_optimizer_of_a_host_gets_its_own_spans_back_from_one_file():
+    model = hosted.Weights()
+    inner = hs.optim.Signum(model.parameters(), 1e-3)
+    hosted.train(model, hs.DistributedOptimizer(inner, voters="hosts"), range(2))
+    before = copy.deepcopy(inner.state_dict()["state"])
+    hs.save_checkpoint("run.pt", model, inner)
+    inner.state.clear()
+    hs.load_checkpoint("run.pt", model, inner)
+    torch.testing.assert_close(inner.state_dict()["state"], before, rtol=0, atol=0)

@@ -109,8 +109,8 @@ def _own_part(call: CheckpointCall) -> tuple[Part, bool]:
     with call.together():
         for name, optimizer in call.optimizers.items():
             _check_fit(name, optimizer, own["shared"][name]["shapes"])
-            states = [part["state"][name] for part in loaded.of_host]
-            resuming.join_spans(optimizer, own["state"][name], states, len(states))
+            if states := [part["state"][name] for part in loaded.of_host]:
+                resuming.join_spans(optimizer, own["state"][name], states, len(states))
         return sharded.cut(call.things, own, loaded.folder, call.is_sharded), loaded.is_resized
 
 

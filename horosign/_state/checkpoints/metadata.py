@@ -17,6 +17,7 @@ _CLASSES = {
         "Metadata MetadataIndex StorageMeta ChunkStorageMetadata TensorStorageMetadata "
         "TensorProperties _MEM_FORMAT_ENCODING"
     ),
+    "builtins": "getattr",  # By which Python 3.11.2, as in Debian 12, pickles an enum.
     "pathlib": "PosixPath",
     "pathlib._local": "PosixPath",
 }

@@ -132,6 +132,4 @@ def ensure_one_state(optimizer: Wrapper, failure: str) -> None:
         f"one gradient, so all go on from that of rank {call.members.ranks[0]}",
         call.members,
     )
-    if call.rank != peers.ranks[0]:
-        optimizer.state.clear()  # Or one of hs.optim would keep its momentum.
-    send_optimizer_state(call, optimizer, peers.ranks[0], among)
+    send_optimizer_state(call, optimizer, peers.ranks[0], among, keeps_momentum=False)

@@ -119,7 +119,7 @@ class Swaps:
         self._kept = _Kept(weights, lifted.unedited, trained := self._sums())
         _put_edits(edits)
         own = [[n, edits[e].where is None] for n, e in enumerate(weights.entries) if e in edits]
-        reports = replica.peers.share("edits at a flush", own)
+        reports = replica.peers.share("check for edited weights", own)
         self._shows_edits, sent = any(report.content for report in reports), {}
         if self._shows_edits and (not needs_all or all(report.content for report in reports)):
             roots, is_whole = {}, {}
@@ -151,7 +151,8 @@ class Swaps:
             kept.is_undone(sums) if has_changed else left == kept.trained
         )
         own = _Report(steps, _digest(sums), has_changed, is_undone)
-        pending, shows_edits = replica.peers.post("step after a flush", own), self._shows_edits
+        pending = replica.peers.post("check for swapped weights", own)
+        shows_edits = self._shows_edits
         self._left = None
         if steps and not (has_changed and (is_undone or shows_edits)):
             self.clear()

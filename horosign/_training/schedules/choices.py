@@ -105,7 +105,7 @@ class Local:
         if not isinstance(momentum, numbers.Real) or not 0 <= float(momentum) < 1:
             raise ValueError(f"outer_momentum is {momentum!r}; pass a number from 0 to below 1")
         if self.bits not in (1, 32):
-            raise ValueError(f"bits is {self.bits!r}; pass 1, or 32 to send whole distances")
+            raise ValueError(f"bits is {self.bits!r}; pass 1, or 32 to send exact updates")
 
 
 Choice = Delayed | Async | Local

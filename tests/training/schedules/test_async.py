@@ -357,7 +357,7 @@ def test_a_dropped_optimizer_leaves_nothing_in_the_engine(device):
 def test_what_cannot_be_right_is_refused_at_wrapping(device):
     params = parameters(device)
     for schedule, rule, options, text in [
-        (hs.Async(), "SignAdamW", {}, "carry"),
+        (hs.Async(), "SignAdamW", {}, "makes up for each ballot"),
         (hs.Async(), "SGD", {}, "cannot serve SGD"),
         (hs.Async(), "SGD", {"op": hs.MajorityVote}, "cannot serve SGD"),
         (hs.Async(), "Lion", {"op": hs.Average}, "op=Average"),
