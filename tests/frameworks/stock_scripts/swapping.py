@@ -259,7 +259,8 @@ def _fitted(schedule, *callbacks, train=INPUTS, resume=None, **arguments):
     )
     trainer.fit(model, DataLoader(train, 8), DataLoader(INPUTS, 48), ckpt_path=resume)
     assert_alike(flat([*model.parameters(), *model.net.validated]))
-    return trainer, model.net, flat(torch.load("out/epoch=2.ckpt")["state_dict"].values())
+    saved = torch.load("out/epoch=2.ckpt", weights_only=False)  # torch 2.6's SWALR saves a method.
+    return trainer, model.net, flat(saved["state_dict"].values())
 
 
 def lit(schedule):
