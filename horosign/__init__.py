@@ -84,6 +84,7 @@ from horosign._job.timeline import start_timeline, stop_timeline
 from horosign._kernels import cuda_built
 from horosign._state.broadcasts import broadcast_optimizer_state, broadcast_parameters
 from horosign._state.checkpoints.api import load_checkpoint, save_checkpoint
+from horosign._swarm.swarm import Swarm
 from horosign._training.schedules.choices import Async, Delayed, Local
 from horosign._training.wrapper import DistributedOptimizer
 from horosign.runner import run
@@ -108,6 +109,7 @@ __all__ = [
     "Product",
     "RankLostError",
     "Sum",
+    "Swarm",
     "SyncBatchNorm",
     "__version__",
     "add_process_set",

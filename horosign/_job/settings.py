@@ -25,6 +25,7 @@ class Settings:
     stall_warning_seconds: float  # 0 is never.
     stall_shutdown_seconds: float  # 0 is never.
     timeout_seconds: float
+    swarm_patience_seconds: float  # 0: a founder chooses it by the size of the model.
     gpu_transport: int
     log_warnings: bool
     log_time: bool
@@ -118,6 +119,7 @@ def read_settings(environ: Mapping[str, str]) -> Settings:
         timeout_seconds=variables.number(
             "TIMEOUT_SECONDS", 300, _MIN_TIMEOUT_SECONDS, _MAX_SECONDS
         ),
+        swarm_patience_seconds=variables.number("SWARM_PATIENCE_SECONDS", 0, 1, _MAX_SECONDS),
         gpu_transport=GPU_TRANSPORTS.index(
             variables.choice("GPU_TRANSPORT", "auto", GPU_TRANSPORTS)
         ),

@@ -24,7 +24,7 @@ class Code(enum.IntEnum):
     FINE = 2  # Four bits an element, and a scale.
 
 
-_BLOCK_INT16S = {Code.COMPACT: 5, Code.FINE: 17}
+BLOCK_INT16S = {Code.COMPACT: 5, Code.FINE: 17}
 
 
 def _reals(entry: Entry) -> int:
@@ -60,7 +60,7 @@ class Part:
 
         self.flags = torch.zeros(len(starts), dtype=torch.int32, device=self.device)
         dtype = flat.wide if code is Code.WHOLE else torch.int16
-        width = _BLOCK_INT16S.get(code, WORD_BITS)
+        width = BLOCK_INT16S.get(code, WORD_BITS)
         # Until it is measured, and after `zero_()`, it says that nothing has moved.
         self.ballot = torch.zeros(len(blocks), width, dtype=dtype, device=self.device)
         self.is_in_own_weights = True  # What the ballot says.

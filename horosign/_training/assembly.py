@@ -11,8 +11,9 @@ import torch
 from horosign import _log, _torch
 from horosign._collectives.options import OP_NAMES, Average, MajorityVote
 from horosign._job.hosts import Hosts
-from horosign._job.process_sets import ProcessSet
+from horosign._job.process_sets import ProcessSet, global_process_set
 from horosign._kernels import Rule
+from horosign._swarm.swarm import Swarm
 from horosign._training.common.replica import Options, Replica
 from horosign._training.common.voters import HostVoters, Voters, Who, choose
 from horosign._training.driver import Driver
@@ -30,6 +31,7 @@ from horosign._training.gradients.weights.signs import SignWeights
 from horosign._training.local.schedule import LocalSchedule
 from horosign._training.schedules.base import Schedule
 from horosign._training.schedules.choices import Async, Choice, Delayed, Local
+from horosign._training.swarm import SwarmSchedule
 from horosign.optim._base import SignOptimizerBase
 
 
@@ -70,9 +72,19 @@ def _refuse_what_cannot_be(
             raise ValueError(
                 f"hs.Local takes the mean of steps, which {pair} does not; leave out op"
             )
+    elif isinstance(choice, Swarm):
+        is_one_job = voters.given is global_process_set
+        if not is_one_job or (not votes and options.op != Average):
+            raise ValueError(
+                "the ranks of a site of hs.Swarm all average their gradients; leave out op and "
+                "process_set"
+            )
+        if voters.is_sharded and voters.count > 1:
+            raise ValueError("a sharded site of hs.Swarm must be one host; make each host a site")
     elif choice is not None:
         raise ValueError(
-            f"schedule is {choice!r}; pass hs.Local(steps), hs.Delayed(), hs.Async() or None"
+            f"schedule is {choice!r}; pass hs.Local(steps), hs.Swarm(url), hs.Delayed(), "
+            "hs.Async() or None"
         )
     if voters.is_sharded and options.op not in (Average, MajorityVote):
         raise ValueError(
@@ -113,17 +125,30 @@ def _schedule(replica: Replica, choice: Choice | None) -> tuple[Schedule, Reduce
     return schedule, synchronous.reducer
 
 
+def _assemble_site(replica: Replica, swarm: Swarm) -> Driver:
+    """Its ranks average their gradients first, unless FSDP2 does."""
+    schedule, voters, mean = SwarmSchedule(replica, swarm), replica.voters, None
+    if len(voters.given.ranks or ()) > 1 and not voters.is_sharded:
+        mean = HostMean(replica, voters.given, replica.options.overlap, mends=True)
+    return Driver(schedule, None, mean)
+
+
 def assemble(
     optimizer: torch.optim.Optimizer,
     names: Mapping[torch.Tensor, str],
     options: Options,
-    choice: Choice | None,
+    choice: Choice | Swarm | None,
     who: Who | None,
     process_set: ProcessSet,
 ) -> Driver:
     parameters = (p for group in optimizer.param_groups for p in group["params"])
-    voters = choose(who, process_set, any(map(_torch.is_dtensor, parameters)))
+    is_sharded = any(map(_torch.is_dtensor, parameters))
+    if isinstance(choice, Swarm):  # The whole site is one voter, whatever `who` says.
+        who = "hosts" if is_sharded else "ranks"
+    voters = choose(who, process_set, is_sharded)
     _refuse_what_cannot_be(optimizer, options, choice, voters)
+    if isinstance(choice, Swarm):
+        return _assemble_site(Replica(optimizer, names, options, voters), choice)
     votes, overlap = options.op == MajorityVote, options.overlap
     is_shared = isinstance(voters, HostVoters) and max(voters.hosts.sizes) > 1
     # A ballot that has left during backward could not be recalled, were it to go stale. And a

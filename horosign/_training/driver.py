@@ -21,9 +21,9 @@ class _Skipped(Exception):
 
 class Driver:
     def __init__(
-        self, schedule: Schedule, reducer: Reducer[Any], host_mean: HostMean | None
+        self, schedule: Schedule, reducer: Reducer[Any] | None, host_mean: HostMean | None
     ) -> None:
-        """The `reducer` is the schedule's, or under local steps that of the warm-up."""
+        """The `reducer` is the schedule's, or under `Local` the warm-up's. A swarm has none."""
         self.schedule, self.reducer, self.replica = schedule, reducer, schedule.replica
         self._host_mean = host_mean  # It comes first, where a host's ranks must act as one.
         self._schedules = [schedule] if host_mean is None else [host_mean, schedule]
@@ -44,7 +44,8 @@ class Driver:
     def _loaded(self) -> None:
         self.reset_passes()
         self.replica.has_loaded = True
-        self.reducer.loaded()
+        if self.reducer is not None:
+            self.reducer.loaded()
 
     def gradients_cleared(self) -> None:
         self.reset_passes()

@@ -16,6 +16,7 @@ from horosign._training.hooks import after_training_loss
 from horosign._training.local.rendezvous import flush_local_steps
 from horosign._training.schedules.choices import Async, Local
 from horosign._training.schedules.deferred import Deferred, abandon_all, attach_all, flush_verdicts
+from horosign._training.swarm import SwarmSchedule
 from horosign._training.wrapper import DistributedOptimizer, Wrapper
 
 __all__ = [
@@ -101,6 +102,11 @@ class Handle:
 
     def adopt(self, *, steps_alone: bool = False) -> None:
         """One of horosign's classes drives it. If it `steps_alone`, it never exchanges anything."""
+        if isinstance(self._schedule, SwarmSchedule):
+            raise ValueError(
+                "hs.Swarm serves only a training loop of your own, since a framework would give "
+                "every site the same data; write one over swarm.loader(), or use hs.Local"
+            )
         self._driver.is_adopted = True
         self._replica.is_alone |= steps_alone
 
@@ -121,7 +127,8 @@ class Handle:
     def shared_state(self) -> dict[str, Any]:
         """What belongs to the whole job, and is in no `state_dict()`. Every member calls it."""
         self.attach()
-        return self._driver.reducer.shared_state() | self._schedule.shared_state()
+        reducer = self._driver.reducer
+        return ({} if reducer is None else reducer.shared_state()) | self._schedule.shared_state()
 
     def load_shared_state(self, shared: Mapping[str, Any], *, same_voters: bool = True) -> None:
         """After `load_state_dict()`, on every member.
@@ -131,7 +138,8 @@ class Handle:
         kept = {key: own for key, own in shared.items() if same_voters or key != "carries"}
         self.attach()
         self._replica.refresh()
-        self._driver.reducer.load_shared_state(kept)
+        if self._driver.reducer is not None:
+            self._driver.reducer.load_shared_state(kept)
         self._schedule.load_shared_state(kept)
 
     def undo_for_load(self) -> Callable[[], None]:

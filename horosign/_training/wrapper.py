@@ -23,8 +23,10 @@ from horosign._collectives.options import (
     check_exchange,
     resolve_op,
 )
+from horosign._job import lifecycle
 from horosign._job import session as _session
 from horosign._job.process_sets import ProcessSet, global_process_set, resolve
+from horosign._swarm.swarm import Swarm
 from horosign._torch import setting
 from horosign._training.assembly import assemble
 from horosign._training.common.plan import Grouping
@@ -276,7 +278,7 @@ def DistributedOptimizer(
     abstain: bool = False,
     overlap: bool = True,
     on_nonfinite: Policy = "skip",
-    schedule: Choice | None = None,
+    schedule: Choice | Swarm | None = None,
     voters: Who | None = None,
 ) -> Wrapper:
     """Make `optimizer` take the same step on every rank.
@@ -289,6 +291,7 @@ def DistributedOptimizer(
     signs; `op=hs.Average` or `hs.Sum` makes any optimizer reduce whole gradients. With
     `schedule=hs.Delayed()` or `hs.Async()`, a step does not wait for its own verdict. With
     `schedule=hs.Local(steps)` each rank steps alone, and a weight travels once in so many steps.
+    With `schedule=hs.Swarm(url)` this job is one site of a run that other machines join and leave.
 
     `voters` is "ranks" by default. With "hosts" each host acts as one rank would on the mean of its
     ranks' gradients, and the model may be sharded over `hs.host_mesh`.
@@ -297,6 +300,8 @@ def DistributedOptimizer(
     their optimizers in the same order, with the same parameters and options, and step together;
     where they differ, `step()` raises `MismatchError`. docs/api.md describes every argument.
     """
+    if isinstance(schedule, Swarm) and _session.active is None:
+        lifecycle.init()  # A site is usually one process, whose script has no other use for a job.
     _session.current()
     if not isinstance(optimizer, torch.optim.Optimizer) or isinstance(optimizer, Wrapper):
         raise ValueError("pass a torch.optim.Optimizer that has not been wrapped yet")

@@ -218,6 +218,10 @@ class Parameters:
         self._groups: list[list[object]] = []
 
     @property
+    def has_lazy(self) -> bool:
+        return bool(self._lazy)
+
+    @property
     def has_materialised(self) -> bool:
         """Whether a forward has given a lazy one its shape, since the last `refresh`."""
         return not all(map(is_lazy, self._lazy))

@@ -18,6 +18,7 @@ LAYERS = {
         "_outer",
         "_job",
         "_collectives",
+        "_swarm",
         "_backend _training",
         "_state",
         "_elastic _frameworks",
@@ -25,7 +26,7 @@ LAYERS = {
     "horosign._training": [
         "common backward mistakes",
         "schedules",
-        "gradients local hooks",
+        "gradients local swarm hooks",
         "driver",
         "assembly",
         "wrapper",

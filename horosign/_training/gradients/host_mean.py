@@ -38,7 +38,10 @@ class _Averaging(Averaging):
 class HostMean(InBackward):
     """It comes before the schedule of the optimizer, which then takes the host for one rank."""
 
-    def __init__(self, outer: Replica, host: ProcessSet, overlap: bool) -> None:
+    def __init__(
+        self, outer: Replica, host: ProcessSet, overlap: bool, mends: bool = False
+    ) -> None:
+        """It `mends` replicas that differ if the outer schedule does not compare them."""
         options = dataclasses.replace(
             outer.options,
             op=Average,
@@ -50,14 +53,15 @@ class HostMean(InBackward):
         self._averaging = _Averaging(replica)
         super().__init__(self._averaging)
         self._outer, self._sample = outer, sample_of((), 0)
-        self._sampled = -1
+        self._sampled, self._mends = -1, mends
 
     def mode(self) -> str:
         """The line of the outer schedule covers this one too."""
         return ""
 
     def _mend(self) -> None:
-        """The outer schedule compares all ranks' weights, and decides."""
+        if self._mends:
+            super()._mend()
 
     def reduce(self, reports: list[Report[ReductionReport]]) -> None:
         if self._sampled != self._outer.steps:

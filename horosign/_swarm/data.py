@@ -1,0 +1,89 @@
+"""A site's side of sharing out the data. A place is one sample, or one shard, of one epoch.
+
+The log grants places to a site. The loader draws them, and feeds them to the script. After the next
+step they are trained on, and once a later ballot of every part has counted they are done.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+
+from horosign._swarm import ranges, rules
+from horosign._swarm.ranges import Ranges
+from horosign._swarm.records import Verdict
+
+# A site asks for this much ahead, and asks again when half is left. That outlasts a lost writer.
+_SECONDS_AHEAD, _ROUNDS_AHEAD, _BATCHES_AHEAD = 4, 4, 8
+
+
+class Share:
+    """For one stay in the run."""
+
+    def __init__(self) -> None:
+        self.asked = 0
+        self._drawn: Ranges = ()
+        self._borrowed: Ranges = ()
+        self._fed: Ranges = ()
+        self._trained: deque[tuple[int, Ranges]] = deque()  # With the number of the step.
+        self._all_trained: Ranges = ()  # And not known to the log as done.
+        self.done: Ranges = ()  # And not yet reported.
+
+    def at_hand(self, head: Verdict, site: int) -> Ranges:
+        held = head.sites[site].held if site in head.sites else ()
+        return ranges.without(ranges.union(held, self._borrowed), self._drawn)
+
+    def draw(self, head: Verdict, site: int, count: int) -> Ranges:
+        drawn = ranges.take(self.at_hand(head, site), count)
+        self._drawn = ranges.union(self._drawn, drawn)
+        return drawn
+
+    def put_back(self, places: Ranges) -> None:
+        self._drawn = ranges.without(self._drawn, places)
+
+    def feed(self, places: Ranges) -> None:
+        self._fed = ranges.union(self._fed, places)
+
+    def stepped(self, step: int) -> None:
+        if self._fed:
+            self._trained.append((step, self._fed))
+            self._all_trained, self._fed = ranges.union(self._all_trained, self._fed), ()
+
+    def counted(self, step: int) -> None:
+        """All steps up to that one are."""
+        while self._trained and self._trained[0][0] <= step:
+            self.done = ranges.union(self.done, self._trained.popleft()[1])
+
+    def trained(self, head: Verdict) -> int:
+        self._all_trained = ranges.within(self._all_trained, head.undone)
+        return ranges.size(self._all_trained)
+
+    def ask(self, head: Verdict, site: int, batch: int, speed: float) -> None:
+        """For more, if little is left. `batch` and `speed` are in places; shards have no speed."""
+        self._drawn = ranges.within(self._drawn, head.undone)
+        if (member := head.sites.get(site)) is None or self.asked > member.granted:
+            return
+        seconds = max(_SECONDS_AHEAD, _ROUNDS_AHEAD * rules.PARTS * head.usual_seconds)
+        wanted = max(speed * seconds, _BATCHES_AHEAD * batch) if batch > 1 or speed else 1
+        if ranges.size(self.at_hand(head, site)) < wanted / 2:
+            # Towards the end it takes less and less, so that all sites run out together.
+            share = rules.shares(rules.active(head) | {site: member})[site]
+            fair = ranges.size(head.free) * min(share, 1 / 2) / 2
+            self.asked += batch * max(math.ceil(min(wanted, fair) / batch), 1)
+
+    def borrow(self, head: Verdict, site: int, count: int) -> None:
+        """While the store is away, take free data unasked, from where no other site does."""
+        free, sites = ranges.without(head.free, self._drawn), sorted({*head.sites, site})
+        skipped = int(ranges.size(free) * (sites.index(site) + 0.5) / len(sites))
+        self._borrowed = ranges.take(ranges.without(free, ranges.take(free, skipped)), count)
+
+    def stop_borrowing(self) -> None:
+        self._borrowed = ()
+
+
+def check_length(head: Verdict, own: Sequence[int], where: str) -> None:
+    if head.data and own and list(head.data) != list(own):
+        raise ValueError(
+            f"the run in {where} has {head.data[1]} epoch(s) over data of length {head.data[0]}, "
+            f"but this site's loader has {own[1]} over {own[0]}; give every site the same data "
+            "set and epochs, or start another run"
+        )

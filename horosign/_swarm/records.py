@@ -1,0 +1,175 @@
+"""What sites write to the store: messages, and verdicts that hold the whole state of the run.
+
+They are stored as JSON under these field names, so a change here is a change of the format.
+Times are on the run's own clock, which is the sum of the turns' durations.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+from horosign._swarm import ranges
+from horosign._swarm.ranges import Ranges
+
+# A site rests once all its work is counted, and has finished if the run's data is done by then.
+Activity = Literal["training", "resting", "finished"]
+
+
+def encode(record: object) -> bytes:
+    def fields_of(own: Any) -> dict[str, object]:
+        return {each.name: getattr(own, each.name) for each in dataclasses.fields(own)}
+
+    return json.dumps(record, default=fields_of, separators=(",", ":")).encode()
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a site says of itself in every message."""
+
+    activity: Activity = "resting"
+    steps: int = 0  # Those that are counted.
+    samples: int = 0
+    speed: float = 0.0  # Samples a second.
+    step_seconds: float = 0.0
+    turn_seconds: float = 0.0  # The shortest turn that would suit it.
+    bytes_sent: int = 0
+    data: Sequence[int] = ()  # The length of its data, and the number of epochs.
+    asked: int = 0  # How many places of the data it has asked for in all.
+    trained: int = 0  # How many it has trained on that are not done yet.
+
+
+class Ballot(NamedTuple):
+    part: int
+    code: int
+    length: float  # Of its distance, scaled to one step.
+
+
+@dataclass(frozen=True)
+class Message:
+    report: Report = Report()
+    name: str = ""  # These two are in a site's first message.
+    token: str = ""  # Random, so that a site knows that message for its own.
+    ballot: Ballot | None = None
+    done: Ranges = ()  # Data whose steps have been counted since its last message.
+    snapshot: Sequence[int] = ()  # The part and the turn of one that it has written.
+    leaves: str = ""  # Why.
+
+    @classmethod
+    def decode(cls, text: bytes) -> Message:
+        found = json.loads(text)
+        ballot = found["ballot"] and Ballot(*found["ballot"])
+        return cls(**found | {"report": Report(**found["report"]), "ballot": ballot})
+
+
+class Waiting(NamedTuple):
+    """A ballot that has been read, and waits for its part's turn."""
+
+    message: int
+    code: int
+    length: float
+
+
+@dataclass(frozen=True)
+class Member:
+    """A living site."""
+
+    name: str
+    joined: float
+    heard: float
+    report: Report = Report()
+    messages: int = 0  # How many of its messages have been read.
+    voted: Sequence[float] = ()  # The run's count of moves and its clock at the site's last ballot.
+    waiting: Mapping[int, Waiting] = field(default_factory=dict)  # By part.
+    lengths: Mapping[int, float] = field(default_factory=dict)  # Of its recent ballots, by part.
+    held: Ranges = ()  # The data that it has been given, and that is not done.
+    granted: int = 0
+
+    @classmethod
+    def of(cls, found: dict[str, Any]) -> Member:
+        found["waiting"] = {int(part): Waiting(*own) for part, own in found["waiting"].items()}
+        found["lengths"] = {int(part): own for part, own in found["lengths"].items()}
+        found["report"] = Report(**found["report"])
+        return cls(**found)
+
+
+class Former(NamedTuple):
+    """A site that is gone. If it comes back, it does so under a new number."""
+
+    number: int
+    name: str
+    cause: Literal["left", "silent", "outlier", "full"]
+    reason: str
+    heard: float
+    steps: int
+    bytes_sent: int
+
+
+class Counted(NamedTuple):
+    site: int
+    message: int
+    code: int
+    share: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """One turn's decision, and the run after it. That of turn 0 is not stored."""
+
+    previous: str  # The digest of the verdict before.
+    snapshots: Sequence[Sequence[int]]  # For each part, the turns of its last but one and its last.
+    turn: int = 0
+    writer: int = -1
+    part: int | None = None  # None in a turn that counts no ballot.
+    counted: Sequence[Counted] = ()
+    clock: float = 0.0
+    usual_seconds: float = 0.1  # Of a turn that moves the weights.
+    moves: int = 0  # How many turns have.
+    due: int = 0  # The part whose turn is next.
+    steps: int = 0
+    sites: Mapping[int, Member] = field(default_factory=dict)
+    next_site: int = 0
+    former: Sequence[Former] = ()  # The last few.
+    data: Sequence[int] = ()
+    free: Ranges = ()  # The data that no site holds, and that is not done.
+    unsaved: int = 0  # The ballots that have counted since the last snapshot of any part.
+    buffer_weights: Sequence[Sequence[float]] = ()  # Time, weight and site of each recent one.
+
+    @classmethod
+    def decode(cls, text: bytes) -> Verdict:
+        found = json.loads(text)
+        found["counted"] = [Counted(*own) for own in found["counted"]]
+        found["former"] = [Former(*own) for own in found["former"]]
+        found["sites"] = {int(number): Member.of(own) for number, own in found["sites"].items()}
+        verdict = cls(**found)
+        vars(verdict)["text"] = text
+        return verdict
+
+    @cached_property
+    def text(self) -> bytes:
+        return encode(self)
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text).hexdigest()[:32]
+
+    @cached_property
+    def undone(self) -> Ranges:
+        return ranges.union(self.free, *(site.held for site in self.sites.values()))
+
+    @property
+    def is_data_done(self) -> bool:
+        return bool(self.data) and not self.undone
+
+    def progress(self, trained: Mapping[int, int] | None = None) -> float:
+        """From 0 to 1. `trained` replaces what some sites have last reported."""
+        if not self.data:
+            return 0.0
+        reported = {number: site.report.trained for number, site in self.sites.items()}
+        left = ranges.size(self.undone) - sum((reported | dict(trained or {})).values())
+        return 1 - max(left, 0) / (self.data[0] * self.data[1])
