@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 from benchmarks import LeftOut
 
 NAMES = ["race", "step", "hosts", "schedules", "frameworks", "overheads", "kernel-speed"]
-NAMES += ["quality", "bad-voters", "recovery"]
+NAMES += ["quality", "bad-voters", "recovery", "swarm"]
 
 
 def kind_of_flag(default: object) -> dict[str, Any]:

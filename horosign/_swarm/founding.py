@@ -44,11 +44,6 @@ def _check_fit(theirs: Description, ours: Description, where: str) -> None:
                 f"{in_run.get(name, 'missing')} there, but {here.get(name, 'missing')} on this "
                 f"site; {remedy}"
             )
-        if list(in_run) != list(here):
-            raise ValueError(
-                f"the run in {where} has the same {kind}s in another order; give the optimizer "
-                "named_parameters, or its parameters in the same order, on every site"
-            )
     if (name := _first_difference(theirs.frozen, ours.frozen)) is not None:
         raise ValueError(
             f"the frozen weight '{name}' on this site is not that of the run in {where}; load the "

@@ -6,6 +6,7 @@ Rank 0 leads. Inside `together`, the other ranks do as it says until it has fini
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -50,26 +51,29 @@ def _elements(tensor: torch.Tensor, first: int, end: int, writes: bool) -> Itera
 
 
 def _buffers(names: Mapping[torch.Tensor, str]) -> dict[str, Callable[[], torch.Tensor]]:
-    """The floating-point buffers in the `state_dict()` of the module that has these names.
+    """The floating-point buffers that are saved with the modules whose parameters have `names`.
 
-    Only the heap can tell which that is, because a parameter does not know its module.
+    Only the heap can tell which modules those are, because a parameter does not know its own.
     """
+    found: dict[str, Callable[[], torch.Tensor]] = {}
+    for module in gc.get_objects():
+        if not (issubclass(type(module), torch.nn.Module) and "_modules" in vars(module)):
+            continue
+        known = ((key, names[own]) for key, own in module.named_parameters() if own in names)
+        key, name = next(known, (None, ""))
+        if key is None or not f".{name}".endswith(f".{key}"):
+            continue
+        prefix = name.removesuffix(key)
+        new = {k for k, own in module.named_buffers() if own.is_floating_point()}
+        if new := {key for key in new if prefix + key not in found}:
+            for key in new & module.state_dict().keys():
+                found[prefix + key] = functools.partial(_buffer_of, module, key)
+    return dict(sorted(found.items()))
 
-    def has_the_names(module: torch.nn.Module) -> bool:
-        pairs = zip(module.named_parameters(), names.items(), strict=False)
-        return all(own is p and key == name for (key, own), (p, name) in pairs) and bool(
-            names and len(list(module.parameters())) == len(names)
-        )
 
-    modules = (own for own in gc.get_objects() if issubclass(type(own), torch.nn.Module))
-    model = next((own for own in modules if "_modules" in vars(own) and has_the_names(own)), None)
-    if model is None or not (buffers := dict(model.named_buffers())):
-        return {}
-    return {
-        name: lambda name=name: model.get_buffer(name).data  # type: ignore[misc]
-        for name in model.state_dict()
-        if name in buffers and buffers[name].is_floating_point()
-    }
+def _buffer_of(module: torch.nn.Module, key: str) -> torch.Tensor:
+    """A module may replace its buffer at any time."""
+    return module.get_buffer(key).data
 
 
 def _describe(name: str, tensor: torch.Tensor) -> Tensor:

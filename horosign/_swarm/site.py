@@ -32,7 +32,6 @@ _Result = TypeVar("_Result")
 _MOST_RESTARTS_IN_A_ROW = 10
 _STALE_MOVES = 8 * PARTS
 _MOST_TURNS_BEHIND = 3 * PARTS  # Then a step waits until the site has caught up.
-_AWAY_SECONDS = 2  # Without an answer from the store.
 
 
 class Numbers(NamedTuple):
@@ -42,6 +41,7 @@ class Numbers(NamedTuple):
     steps: int = 0
     sites: int = 0
     number: int | None = None
+    bytes_sent: int = 0
 
 
 class _Sent(NamedTuple):
@@ -201,9 +201,9 @@ class Site:
         stay, head = self._stay, self._stay.courier.head
         progress = head.progress({stay.number: stay.share.trained(head)})
         # It never falls, so that a learning rate that follows it does not rise when a site is lost.
-        self._numbers = self._numbers._replace(
-            progress=max(progress, self._numbers.progress), steps=head.steps, sites=len(head.sites)
-        )
+        progress = max(progress, self._numbers.progress)
+        sent = self._store.counts["bytes_sent"]
+        self._numbers = Numbers(progress, head.steps, len(head.sites), self._numbers.number, sent)
         return self._numbers
 
     # Verdicts
@@ -413,10 +413,6 @@ class Site:
         self._send_and_wait("telling the others of the data")
         return self._run.id
 
-    def _is_store_away(self) -> bool:
-        is_silent = time.monotonic() - self._store.answered_at > _AWAY_SECONDS
-        return is_silent or self._store.trouble is not None
-
     def _ask_for_data(self) -> None:
         stay = self._stay
         if self._data and not self._has_shards:
@@ -425,7 +421,7 @@ class Site:
     def draw(self) -> Ranges:
         """The places of one batch of all ranks, or none if none are at hand. It does not wait."""
         stay = self._stay
-        if not self._is_store_away():
+        if not self._store.is_away:
             stay.share.stop_borrowing()
         elif not stay.share.at_hand(stay.courier.head, stay.number):
             stay.share.borrow(stay.courier.head, stay.number, self._batch)

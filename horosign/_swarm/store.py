@@ -19,6 +19,7 @@ from horosign._errors import HorosignError
 _Result = TypeVar("_Result")
 # A request is given up and repeated after this long, plus the time for its bytes on a slow link.
 _REQUEST_SECONDS, _SLOWEST_BYTES_A_SECOND = 10, 20_000
+_AWAY_SECONDS = 2  # Without an answer.
 _NO_BUCKET = re.compile("NoSuchBucket|ContainerNotFound")
 _WRONG_KEYS = re.compile(r"InvalidAccessKeyId|SignatureDoesNotMatch|AccessDenied|\b40[13] [FU]")
 
@@ -73,18 +74,20 @@ def _check_endpoint(store: Any, is_users: bool, has_secret: bool) -> None:
     names = (f"{variables}_ENDPOINT{end}" for end in ("_URL_S3", "_URL", ""))
     given = [config.get("endpoint"), getattr(store, "url", None)]
     given += map(os.environ.get, names) if variables else []
-    endpoint = urlsplit(next(filter(None, given), ""))
-    if endpoint.scheme == "http" and not (has_secret or _is_on_this_host(endpoint.hostname)):
-        raise ValueError(
-            f"the store at {endpoint.hostname} is reached over plain http, which anyone on the way "
-            "can read and change; set HOROSIGN_SECRET on every site, or use https"
-        )
-    is_own_server = kind == "S3Store" and not (endpoint.hostname or ".com").endswith(".com")
-    if is_own_server and not is_users and not os.environ.get("AWS_ACCESS_KEY_ID"):
-        raise ValueError(
-            f"there are no keys for the store at {endpoint.hostname}; set AWS_ACCESS_KEY_ID and "
-            "AWS_SECRET_ACCESS_KEY"
-        )
+    for endpoint in map(urlsplit, filter(None, given)):
+        host = endpoint.hostname or ""
+        if endpoint.scheme == "http" and not (has_secret or _is_on_this_host(host)):
+            raise ValueError(
+                f"the store at {host} is reached over plain http, which anyone on the way can "
+                "read and change; set HOROSIGN_SECRET on every site, or use https"
+            )
+        # Only Amazon's own machines can get keys from elsewhere.
+        needs_keys = kind == "S3Store" and not (is_users or host.endswith(".amazonaws.com"))
+        if needs_keys and not os.environ.get("AWS_ACCESS_KEY_ID"):
+            raise ValueError(
+                f"there are no keys for the store at {host}; set AWS_ACCESS_KEY_ID and "
+                "AWS_SECRET_ACCESS_KEY"
+            )
 
 
 def _cause(error: BaseException) -> str:
@@ -109,7 +112,7 @@ class Store:
         self.counts: Counter[str] = Counter()  # Requests by kind, and bytes.
         self.is_proven = False  # Until then, wrong keys or a missing bucket are a mistake.
         self.gives_up_after = math.inf
-        self.answered_at = time.monotonic()
+        self._asked_at: float | None = None  # Of the first request since the last answer.
         self._failing: dict[object, tuple[float, str]] = {}  # By request: since when, and why.
 
     @property
@@ -117,6 +120,13 @@ class Store:
         """For how many seconds a request has been failing, and why. Any thread may ask."""
         since, cause = min(self._failing.copy().values(), default=(None, ""))
         return None if since is None else (time.monotonic() - since, cause)
+
+    @property
+    def is_away(self) -> bool:
+        """Any thread may ask."""
+        asked_at = self._asked_at
+        is_silent = asked_at is not None and time.monotonic() - asked_at > _AWAY_SECONDS
+        return is_silent or bool(self._failing)
 
     def failure(self, cause: str) -> HorosignError:
         return HorosignError(
@@ -142,6 +152,7 @@ class Store:
         try:
             while True:
                 self.counts[kind] += 1
+                self._asked_at = self._asked_at or time.monotonic()
                 try:
                     result = await asyncio.wait_for(call(), seconds)
                 except (_obstore().exceptions.BaseError, OSError, asyncio.TimeoutError) as error:
@@ -149,7 +160,7 @@ class Store:
                         self._refuse_mistake(error)
                     self._failing[key] = began, _cause(error)
                 else:
-                    self.answered_at = time.monotonic()
+                    self._asked_at = None
                     return result
                 if time.monotonic() - began > self.gives_up_after:
                     raise self.failure(self._failing[key][1])

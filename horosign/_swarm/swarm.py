@@ -26,6 +26,7 @@ from horosign._swarm.store import Store
 
 _MAX_NAME_CHARACTERS = 64
 _open: list[Swarm] = []
+os.register_at_fork(after_in_child=_open.clear)  # A child has not got their threads.
 
 
 def _count(name: str, value: object) -> int:

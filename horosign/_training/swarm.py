@@ -20,6 +20,11 @@ class SwarmSchedule(Schedule):
         super().__init__(replica)
         if swarm._model is not None:
             raise ValueError("a Swarm serves one optimizer; give that one all parameter groups")
+        if not replica.names:
+            raise ValueError(
+                "the sites of hs.Swarm know each other's weights and buffers by name; pass "
+                "named_parameters=model.named_parameters()"
+            )
         replica.refresh()
         self._swarm, self._entries, self._trained = swarm, replica.entries, self._trainable()
         self._has_stepped = False
@@ -29,9 +34,7 @@ class SwarmSchedule(Schedule):
                 "wrapped; unfreeze some, or run a forward pass first if a module is lazy"
             )
         # By name, so that sites may group the parameters as their own optimizers need.
-        in_order = (
-            sorted(self._trained, key=lambda own: own.name) if replica.names else self._trained
-        )
+        in_order = sorted(self._trained, key=lambda entry: entry.name)
         self._model = Model(replica.optimizer, in_order, replica.names)
         swarm._start(self._model, raises_on_nonfinite=replica.options.on_nonfinite == "raise")
 
@@ -76,6 +79,9 @@ class SwarmSchedule(Schedule):
 
     def shared_weights(self) -> contextlib.AbstractContextManager[None]:
         return self._swarm._shared_weights()
+
+    def bytes_sent_elsewhere(self) -> int:
+        return self._swarm._numbers.bytes_sent
 
     def load_shared_state(self, shared: Mapping[str, Any]) -> None:
         """A checkpoint gives back the optimizer's state, but must not take the run back."""

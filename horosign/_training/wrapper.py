@@ -191,7 +191,7 @@ class Wrapper(torch.optim.Optimizer):
         not defined.
         """
         replica, reducer = self._driver.replica, self._driver.reducer
-        found = replica.meter.read()
+        found = replica.meter.read(self._driver.schedule.bytes_sent_elsewhere())
         found["ranks"] = len(self.process_set.ranks or ())
         found["same_data"] = int(replica.same_data.is_proven)
         steps = int(found["steps"])

@@ -1,6 +1,7 @@
 """Each patch, scan and private guard that horosign keeps gives a result that no public way does."""
 
 import copy
+import gc
 import inspect
 import operator
 import warnings
@@ -198,6 +199,11 @@ def test_a_stock_class_leaves_no_mark_on_the_optimizer_that_it_steps(framework):
     framework(optimizer)
     alone, under_framework = seen
     assert under_framework == alone
+
+
+def test_a_parameter_does_not_know_the_module_whose_buffers_a_swarm_averages():
+    norm = nn.BatchNorm1d(1)
+    assert vars(norm.weight) == {} and norm not in gc.get_referents(norm.weight)
 
 
 def test_ddp_leaves_no_mark_on_a_parameter(monkeypatch):

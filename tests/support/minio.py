@@ -51,11 +51,10 @@ class Server(contextlib.AbstractContextManager["Server"]):
         self._process = subprocess.Popen(
             self._command(command), env=variables, stdout=quiet, stderr=quiet
         )
+        self.pid = self._process.pid
         host, port = self._address.split(":")
-        ask = (
-            f"exec 3<>/dev/tcp/{host}/{port} && printf 'GET /minio/health/cluster HTTP/1.0\\r\\n\\r\\n' "
-            ">&3 && head -n 1 <&3 | grep -q 200"
-        )
+        request = f"GET /minio/health/cluster HTTP/1.0\\r\\nHost: {self._address}\\r\\n\\r\\n"
+        ask = f"exec 3<>/dev/tcp/{host}/{port} && printf '{request}' >&3 && grep -q '200 OK' <&3"
         deadline = time.monotonic() + 60
         while not self._run_here(["bash", "-c", ask]):
             if self._process.poll() is not None or time.monotonic() > deadline:

@@ -121,8 +121,6 @@ class Sites(forks.Job):
 
     def command(self, *words, host=None, variables=()):
         source = f"import horosign.swarm; sys.argv[1:] = {list(words)!r}; horosign.swarm.main()"
-        # A fork must not leave by an exception, which would run the parent's clean-up.
-        source = f"try:\n  {source}\nexcept SystemExit as end:\n  print(end, file=sys.stderr)\n  os._exit(1)"
         return self.start(source, host, **dict(variables))
 
     def progress(self):

@@ -125,8 +125,12 @@ def misuses():
     with pytest.raises(ValueError, match=r"call DistributedOptimizer\(..., schedule=swarm\) first"):
         hs.Swarm("run").loader(range(3))
     model, swarm, optimizer = join()
-    with pytest.raises(ValueError, match="serves one optimizer"):
-        hs.DistributedOptimizer(torch.optim.SGD(model.parameters()), schedule=swarm)
+    for other, words in (
+        (swarm, "serves one optimizer"),
+        (hs.Swarm("run"), "pass named_parameters"),
+    ):
+        with pytest.raises(ValueError, match=words):
+            hs.DistributedOptimizer(torch.optim.SGD(model.parameters()), schedule=other)
     for data, keywords in (
         ([], {}),
         (iter([1]), {}),
@@ -150,6 +154,20 @@ def misuses():
 
 def test_a_misuse_names_its_remedy(alone):
     alone(misuses)
+
+
+def under_a_framework():
+    from horosign.accelerate import Accelerator
+
+    model = network()
+    with pytest.raises(ValueError, match="serves only a training loop of your own"):
+        accelerator = Accelerator(cpu=True, schedule=hs.Swarm("run"))
+        accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+
+
+def test_a_framework_that_would_give_every_site_the_same_data_is_refused(alone):
+    pytest.importorskip("accelerate")
+    alone(under_a_framework)
 
 
 def damage():

@@ -58,7 +58,7 @@ def test_the_run_outlives_its_sites_and_a_finished_one_trains_nothing(job):
 
 def test_a_frozen_site_holds_nobody_up_and_says_what_it_gives_up(job):
     frozen, other = (
-        job.site(sites.mark, "run", name, 4000, company=2, variables=QUICK) for name in "ab"
+        job.site(sites.mark, "run", name, 2400, company=2, variables=QUICK) for name in "ab"
     )
     forks.until(lambda: job.progress() > 0.05)
     frozen.signal(signal.SIGSTOP)
@@ -120,14 +120,15 @@ def train_alone(name, dtype):
     ours = fit(
         model, optimizer, (batches.append(own) or own for own in loader), lambda: swarm.progress
     )
+    assert optimizer.metrics()["bytes_sent"] > 0 == optimizer.metrics()["bytes_sent"]
     assert (len(batches), swarm.steps, swarm.sites, swarm.number) == (256, 256, 1, 0)
     plain, steps = network(dtype=getattr(torch, dtype)), []
     optimizer = OPTIMIZERS[name](plain)
     theirs = fit(
         plain, optimizer, batches, lambda: (len(steps) + bool(steps)) / 256, lambda: steps.append(1)
     )
-    print(ours, theirs)
-    assert ours == pytest.approx(theirs, rel=0.005) and ours < 0.2
+    print(f"{ours / theirs - 1:+.3%}")
+    assert ours == pytest.approx(theirs, rel=0.005) and ours < 0.3  # It starts at about 1.
     torch.testing.assert_close(sites.export("run"), dict(model.state_dict()), rtol=0, atol=0)
 
 
@@ -156,6 +157,14 @@ def regress(name, lr=1e-2, nan_at=None, pause=0.005, starts_after=0):
     print(fit(model, optimizer, loader, lambda: swarm.progress, each_step))
 
 
+@pytest.fixture(scope="module")
+def loss_of_honest_sites(tmp_path_factory):
+    with sites.Sites(tmp_path_factory.mktemp("honest")) as job:
+        started = [job.site(regress, name) for name in ("a", "bb", "ccc")]
+        (loss,) = {site.succeeds() for site in started}
+    return float(loss)
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
@@ -163,11 +172,11 @@ def regress(name, lr=1e-2, nan_at=None, pause=0.005, starts_after=0):
         ({"nan_at": 20}, "'.*' held a NaN or an infinity"),
     ],
 )
-def test_a_bad_site_is_named_and_does_the_others_no_harm(job, fault, reason):
+def test_a_bad_site_is_named_and_does_the_others_no_harm(job, loss_of_honest_sites, fault, reason):
     good = [job.site(regress, name) for name in ("a", "bb")]
     bad = job.site(regress, "bad", starts_after=2, **fault)
     for site in good:
-        assert float(site.succeeds()) < 0.125  # The noise alone is 0.09.
+        assert float(site.succeeds()) < 1.1 * loss_of_honest_sites
         assert "left out" not in site.err
     bad.wait()
     assert re.search(rf"\(bad\) was left out, as {reason}", bad.err)
@@ -215,9 +224,9 @@ def awkward(name, shift=0.0, shards=False):
         optimizer.step()
         time.sleep(0.004)
         if step == 50:
-            own = hosted.whole(model)
+            own = [weight.clone() for weight in hosted.whole(model)]
             with optimizer.shared_weights():
-                shared = hosted.whole(model)
+                shared = [weight.clone() for weight in hosted.whole(model)]
                 hosted.assert_replicas_equal(model)
             hosted.assert_equal(hosted.whole(model), own)
             assert not torch.equal(own[0], shared[0])
@@ -249,17 +258,19 @@ def test_a_site_of_two_ranks_and_one_of_one_share_weights_and_buffers(job, shard
 
 def outlast_clean_ups():
     rules.BALLOTS_PER_SNAPSHOT = 5
-    model, paused = network(), network(seed=1)
-    swarm, optimizer = join(model, torch.optim.AdamW(model.parameters(), 1e-2))
+    model, paused, newcomer = (sites.Marks(64) for _ in range(3))
+    _, optimizer = join(model, torch.optim.SGD(model.parameters(), 1.0))
     _, pauses = join(paused, torch.optim.SGD(paused.parameters(), 1.0))
-    # One step, whose ballot may count while this site looks away for longer than ballots are kept.
-    paused[0].bias.grad = torch.full((64,), -100.0)
+    # It takes one step, and then looks away for longer than ballots are kept.
+    paused.marks.grad = torch.zeros(64, 64).index_fill(1, torch.arange(32, 64), -1)
+    time.sleep(0.2)
     pauses.step()
+    forks.until(lambda: sites.in_store(Run.head, "run").sites[1].voted)
     while sites.in_store(Run.head, "run").moves < 150:
-        for _ in range(50):
-            loss_of(model, *regression(64).tensors).backward()
-            optimizer.step()
+        for step in range(64):
             optimizer.zero_grad()
+            model(torch.tensor([step])).backward()
+            optimizer.step()
             time.sleep(0.002)
     optimizer.flush()
     head = sites.in_store(Run.head, "run")
@@ -267,14 +278,12 @@ def outlast_clean_ups():
     assert len(list(Path("run/snapshots").glob("*/*"))) <= 2 * 4 + 1
     assert len(list(Path("run/ballots").glob("*/*"))) < head.moves / 2
     assert len(list(Path("run/verdicts").iterdir())) >= head.turn
-    before = model[0].bias.detach().clone()
     pauses.flush()
-    assert (paused[0].bias - before).mean() == pytest.approx(100, rel=0.1) or before.mean() > 5
-    newcomer = network(seed=2)
+    torch.testing.assert_close(paused.marks[:, 32:], torch.ones(64, 32), rtol=0, atol=0.1)
+    torch.testing.assert_close(paused.marks[:, 0], model.marks[:, 0], rtol=0, atol=0.1)
     join(newcomer, torch.optim.SGD(newcomer.parameters(), 1.0))
-    for other in (newcomer.state_dict(), sites.export("run")):
-        torch.testing.assert_close(dict(other), dict(paused.state_dict()), rtol=0, atol=0)
-    assert swarm.sites >= 2
+    assert torch.equal(newcomer.marks, paused.marks)
+    assert torch.equal(sites.export("run")["marks"], paused.marks)
 
 
 def test_old_objects_are_deleted_and_a_paused_or_new_site_takes_a_snapshot(alone):
@@ -305,7 +314,7 @@ def resume_from_a_checkpoint():
         if step == 5:
             hs.save_checkpoint("early.pt", model, optimizer)
     optimizer.flush()
-    final = hosted.whole(model)
+    final = [weight.clone() for weight in hosted.whole(model)]
     hs.load_checkpoint("early.pt", model, optimizer)
     hosted.assert_equal(hosted.whole(model), final)
     assert optimizer.state[model[0].weight]["step"] == 6

@@ -16,13 +16,14 @@ class Meter:
         self._counts_read: Counter[str] = Counter()
         self._session: Session | None = None
         self._totals_read = 0, 0, 0.0
+        self._elsewhere_read = 0
 
     def follow(self, session: Session) -> None:
         """Before any work, so that what came earlier, such as a broadcast, is left out."""
         if session is not self._session:
             self._session, self._totals_read = session, _totals(session)
 
-    def read(self) -> dict[str, float]:
+    def read(self, sent_elsewhere: int) -> dict[str, float]:
         found: dict[str, float] = {
             key: n - self._counts_read[key] for key, n in self.counts.items()
         }
@@ -32,5 +33,6 @@ class Meter:
         sent, fp32, seconds = (
             new - old for new, old in zip(self._totals_read, before, strict=True)
         )
-        found |= {"bytes_sent": sent, "wait_seconds": seconds}
+        elsewhere, self._elsewhere_read = sent_elsewhere - self._elsewhere_read, sent_elsewhere
+        found |= {"bytes_sent": sent + elsewhere, "wait_seconds": seconds}
         return found | ({"saving": fp32 / sent} if sent and fp32 else {})

@@ -109,6 +109,10 @@ class Schedule(abc.ABC):
     def shared_weights(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def bytes_sent_elsewhere(self) -> int:
+        """In all, by another way than through the engine."""
+        return 0
+
     def shared_state(self) -> dict[str, Any]:
         """What a checkpoint must hold of the schedule itself."""
         return {}
