@@ -7,6 +7,7 @@ step they are trained on, and once a later ballot of every part has counted they
 import math
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from horosign._swarm import ranges, rules
 from horosign._swarm.ranges import Ranges
@@ -14,6 +15,14 @@ from horosign._swarm.records import Verdict
 
 # A site asks for this much ahead, and asks again when half is left. That outlasts a lost writer.
 _SECONDS_AHEAD, _ROUNDS_AHEAD, _BATCHES_AHEAD = 4, 4, 8
+
+
+class Appetite(NamedTuple):
+    """How a site's loader takes its data."""
+
+    batch: int = 1  # The places in one draw.
+    ahead: int = 0  # The batches that its workers draw before the script gets them.
+    has_shards: bool = False
 
 
 class Share:
@@ -37,8 +46,9 @@ class Share:
         self._drawn = ranges.union(self._drawn, drawn)
         return drawn
 
-    def put_back(self, places: Ranges) -> None:
-        self._drawn = ranges.without(self._drawn, places)
+    def put_back(self) -> None:
+        """Whatever was drawn and has not been fed."""
+        self._drawn = ranges.union(self._fed, self._all_trained)
 
     def feed(self, places: Ranges) -> None:
         self._fed = ranges.union(self._fed, places)
@@ -57,13 +67,15 @@ class Share:
         self._all_trained = ranges.within(self._all_trained, head.undone)
         return ranges.size(self._all_trained)
 
-    def ask(self, head: Verdict, site: int, batch: int, speed: float) -> None:
-        """For more, if little is left. `batch` and `speed` are in places; shards have no speed."""
+    def ask(self, head: Verdict, site: int, appetite: Appetite, speed: float) -> None:
+        """For more, if little is left. A shard is asked for only once the last has ended."""
         self._drawn = ranges.within(self._drawn, head.undone)
         if (member := head.sites.get(site)) is None or self.asked > member.granted:
             return
         seconds = max(_SECONDS_AHEAD, _ROUNDS_AHEAD * rules.PARTS * head.usual_seconds)
-        wanted = max(speed * seconds, _BATCHES_AHEAD * batch) if batch > 1 or speed else 1
+        batch = appetite.batch
+        wanted = max(speed * seconds, _BATCHES_AHEAD * batch) + 2 * appetite.ahead * batch
+        wanted = 1 if appetite.has_shards else wanted
         if ranges.size(self.at_hand(head, site)) < wanted / 2:
             # Towards the end it takes less and less, so that all sites run out together.
             share = rules.shares(rules.active(head) | {site: member})[site]

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from horosign._job.session import current
 from horosign._swarm import ranges
+from horosign._swarm.data import Appetite
 from horosign._swarm.ranges import Ranges
 from horosign._swarm.site import Site
 
@@ -65,10 +66,9 @@ class Loader(DataLoader[Any]):
         self._own_of = functools.partial(
             _own_of, size=size, fills=fills, rank=rank, ranks=self._ranks
         )
-        self._has_shards = isinstance(dataset, IterableDataset) and hasattr(dataset, "num_shards")
-        if not self._has_shards and (
-            isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__")
-        ):
+        is_stream = isinstance(dataset, IterableDataset)
+        self._has_shards = is_stream and hasattr(dataset, "num_shards")
+        if not self._has_shards and (is_stream or not hasattr(dataset, "__len__")):
             raise ValueError(
                 f"swarm.loader cannot share out a {type(dataset).__name__}; pass a data set with a "
                 "length and an index, or a datasets.IterableDataset"
@@ -78,12 +78,14 @@ class Loader(DataLoader[Any]):
             raise ValueError("the data set is empty; pass one with samples in it")
         batches = None if self._has_shards else _Batches(self._draw_samples)
         super().__init__(dataset, batch_sampler=batches, **keywords)
-        self._drawn: deque[Ranges] = (
-            deque()
-        )  # The places of batches that the script has yet to get.
+        # The places of the batches that the script has yet to get.
+        self._drawn: deque[Ranges] = deque()
+        self._batches: Iterator[Any] | None = None
         self._orders: dict[int, np.ndarray] = {}
         batch = 1 if self._has_shards else size * self._ranks
-        run_id = lead(lambda site: site.share_data(self._length, epochs, batch, self._has_shards))
+        ahead = self.num_workers * (self.prefetch_factor or 0)
+        appetite = Appetite(batch, ahead, self._has_shards)
+        run_id = lead(lambda site: site.share_data(self._length, epochs, appetite))
         self._seed = int(run_id[:8], 16)
 
     def __len__(self) -> int:
@@ -106,32 +108,40 @@ class Loader(DataLoader[Any]):
         self._drawn.append(places)
         return self._own_of([self._index(at) for first, end in places for at in range(first, end)])
 
-    def _feed(self, places: Ranges, samples: int) -> None:
-        self._lead(lambda site: site.feed(places, samples))
+    def _feed(self, ticket: int, places: Ranges, samples: int) -> bool:
+        """False if the site has restarted meanwhile, so that what it had drawn is another's."""
+        return bool(self._lead(lambda site: site.feed(ticket, places, samples)))
 
-    def _samples_at_hand(self) -> Iterator[Any]:
+    def _samples_at_hand(self, ticket: int) -> Iterator[Any]:
+        self._drawn.clear()
         for batch in super().__iter__():
             places = self._drawn.popleft()
-            self._feed(places, ranges.size(places))
+            if not self._feed(ticket, places, ranges.size(places)):
+                return
             yield batch
 
-    def _shard_at_hand(self) -> Iterator[Any]:
+    def _shard_at_hand(self, ticket: int) -> Iterator[Any]:
         if not (places := self._lead(Site.draw)):
             return
-        self._drawn.append(places)
         place, dataset = places[0][0], self.dataset
         shard = dataset.shard(self._length, self._index(place))  # type: ignore[attr-defined]
-        shuffled = shard.shuffle(seed=self._seed + place, buffer_size=_SHUFFLED_SAMPLES)
+        shuffled = shard.shuffle(seed=(self._seed + place) % 2**32, buffer_size=_SHUFFLED_SAMPLES)
         samples = _Shard(shuffled, self._size * self._ranks, self._own_of)
         for batch in DataLoader(samples, self._size, **self._keywords):
-            self._feed((), self._size * self._ranks)
+            if not self._feed(ticket, (), self._size * self._ranks):
+                return
             yield batch
-        self._feed(self._drawn.popleft(), 0)
+        self._feed(ticket, places, 0)
+
+    def _all_batches(self) -> Iterator[Any]:
+        at_hand = self._shard_at_hand if self._has_shards else self._samples_at_hand
+        try:
+            while (ticket := self._lead(Site.wait_for_data)) is not None:
+                yield from at_hand(ticket)
+        finally:
+            self._batches = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # Those of a pass that the script has left early.
-        unused = ranges.union(*self._drawn)
-        self._drawn.clear()
-        self._lead(lambda site: site.put_back(unused))
-        while self._lead(Site.wait_for_data):
-            yield from self._shard_at_hand() if self._has_shards else self._samples_at_hand()
+        """A loop that follows a `break` goes on where the last has stopped."""
+        self._batches = self._batches or self._all_batches()
+        return itertools.chain(self._batches)

@@ -252,9 +252,12 @@ class Model:
         return self._hidden is not None
 
     def _put(self, values: Sequence[torch.Tensor]) -> None:
+        was_edited = self.may_be_edited
         for held, own in zip(self._held, values, strict=False):
             held.tensor().copy_(own.view(held.tensor().shape))
         _torch.mark_changed(self._parameters)
+        if not was_edited:
+            self._versions = list(map(_torch.version, self._parameters))
         if self._is_sharded:
             _torch.drop_gathered_weights()
 

@@ -38,6 +38,7 @@ class Report:
     speed: float = 0.0  # Samples a second.
     step_seconds: float = 0.0
     turn_seconds: float = 0.0  # The shortest turn that would suit it.
+    fetch_seconds: float = 0.0  # How long a ballot takes to reach it.
     bytes_sent: int = 0
     data: Sequence[int] = ()  # The length of its data, and the number of epochs.
     asked: int = 0  # How many places of the data it has asked for in all.
@@ -124,7 +125,7 @@ class Verdict:
     previous: str  # The digest of the verdict before.
     snapshots: Sequence[Sequence[int]]  # For each part, the turns of its last but one and its last.
     turn: int = 0
-    writer: int = -1
+    writer: int = -1  # The first choice for the next verdict, who has usually written this one.
     part: int | None = None  # None in a turn that counts no ballot.
     counted: Sequence[Counted] = ()
     clock: float = 0.0

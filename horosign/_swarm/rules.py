@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ BUFFERS = PARTS  # The part of the model's buffers, if it has any.
 BALLOTS_PER_SNAPSHOT = 100
 # Honest ballots stay within about 6 times the others', even from an optimizer that has just begun.
 _OUTLIER_FACTOR = 12
+_WARM_UP_STEPS = 100
 _FORMER_SITES = 16
 
 
@@ -138,10 +139,12 @@ def read(
 
 
 def _others_lengths(draft: Verdict, number: int, part: int) -> list[float]:
-    found = []
+    """Without those of much younger sites, whose learning rate may still be warming up."""
+    found, least_steps = [], min(draft.sites[number].report.steps // 2, _WARM_UP_STEPS)
     for other, site in draft.sites.items():
         waiting = site.waiting[part].length if part in site.waiting else 0.0
-        if other != number and 0 < (length := max(site.lengths.get(part, 0.0), waiting)) < math.inf:
+        length = max(site.lengths.get(part, 0.0), waiting)
+        if other != number and 0 < length < math.inf and site.report.steps >= least_steps:
             found.append(length)
     return found
 
@@ -194,10 +197,8 @@ def delay(
 def _leave_out_outliers(draft: Verdict, part: int, voters: Sequence[int]) -> Verdict:
     judged = draft
     for number in voters:
-        length, others = (
-            draft.sites[number].waiting[part].length,
-            _others_lengths(draft, number, part),
-        )
+        length = draft.sites[number].waiting[part].length
+        others = _others_lengths(draft, number, part)
         if len(others) >= 2 and not length <= _OUTLIER_FACTOR * statistics.median_high(others):
             times = length / statistics.median_high(others)
             reason = f"its steps were {times:.0f} times as long as the other sites'"
@@ -242,8 +243,20 @@ def _count_buffers(draft: Verdict, voters: Sequence[int], limits: Limits) -> Ver
     return replace(draft, counted=counted, buffer_weights=recent)
 
 
-def decide(draft: Verdict, seconds: float, limits: Limits) -> Verdict:
-    """Count one part's ballots, give up on silent sites, and hand out data."""
+def _next_writer(draft: Verdict) -> int:
+    """A writer reads every ballot before it decides, so one on a slow link would slow all."""
+    times = {n: own.report.fetch_seconds for n, own in active(draft).items()}
+    times = {number: seconds for number, seconds in times.items() if seconds}
+    if draft.writer in times and times[draft.writer] > 2 * min(times.values()) + 0.05:
+        return min(times, key=times.__getitem__)
+    return draft.writer
+
+
+def decide(draft: Verdict, seconds: float, limits: Limits, unsure: Container[int] = ()) -> Verdict:
+    """Count one part's ballots, give up on silent sites, and hand out data.
+
+    The writer is `unsure` of the sites that may have a message in the store that it has not read.
+    """
     if (part := _next_part(draft, limits)) is not None:
         voters = _voters(draft, part, limits)
         if part == BUFFERS:
@@ -252,14 +265,14 @@ def decide(draft: Verdict, seconds: float, limits: Limits) -> Verdict:
             draft = _count_weights(draft, part, voters, seconds)
         draft = replace(draft, part=part if draft.counted else None)
     for number, site in draft.sites.items():
-        if (silence := draft.clock - site.heard) > limits.patience:
+        if (silence := draft.clock - site.heard) > limits.patience and number not in unsure:
             draft = _without_site(draft, number, "silent", f"it was silent for {silence:.0f} s")
     for number, site in draft.sites.items():
         if given := ranges.take(draft.free, _owed(draft, site)):
             held, granted = ranges.union(site.held, given), site.granted + ranges.size(given)
             draft = replace(draft, free=ranges.without(draft.free, given))
             draft = _with_site(draft, number, held=held, granted=granted)
-    return draft
+    return replace(draft, writer=_next_writer(draft))
 
 
 def unfinished(verdict: Verdict) -> list[int]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import base64
 import json
+import re
 import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,7 +24,8 @@ from horosign._swarm.store import Store
 
 FORMAT, VERSION = "horosign swarm", 1
 _RUN = "run.json"
-_BEFORE_FOUNDING = {"snapshots", "probes"}
+_FOUNDERS_FOLDERS = {"snapshots", "probes"}
+_FOUNDERS_OBJECT = re.compile(r"snapshots/0{10}/\d-\d+-[0-9a-f]{32}|probes/[0-9a-f]{16}")
 _KEPT_VERDICTS = 256  # In memory.
 
 
@@ -57,6 +60,7 @@ class Run:
             ballot_bytes(len(own), Code.WHOLE if part == rules.BUFFERS else Code.FINE)
             for part, own in enumerate(self.layout.parts)
         )
+        self.fetch_seconds = 0.0  # Of the last few ballots. Any thread may read it.
         self._verdicts: dict[int, Verdict] = {}
         self._first = Verdict(previous=run_id, snapshots=[[0, 0]] * len(self.layout.parts))
 
@@ -67,7 +71,11 @@ class Run:
         """None if the store is empty, but for what a site leaves that is founding a run."""
         if (text := await store.get(_RUN, 1 << 20)) is None:
             others = {name for name in await store.top_level() if not name.startswith(".")}
-            if not (others := others - _BEFORE_FOUNDING):
+            for folder in others & _FOUNDERS_FOLDERS:
+                names = await store.names(folder)
+                others.remove(folder)
+                others.update(name for name in names if not _FOUNDERS_OBJECT.fullmatch(name))
+            if not others:
                 return None
             if (text := await store.get(_RUN, 1 << 20)) is None:
                 raise ValueError(
@@ -251,16 +259,20 @@ class Run:
 
     async def message(self, site: int, number: int) -> tuple[Message, bytes] | None:
         """With its ballot. None if it has not been written."""
-        if (
-            content := await self._read(self._message_name(site, number), self.largest_ballot)
-        ) is None:
+        began = time.monotonic()
+        content = await self._read(self._message_name(site, number), self.largest_ballot)
+        if content is None:
             return None
         text, _, ballot = content.partition(b"\n")
+        if ballot:
+            seconds = time.monotonic() - began
+            self.fetch_seconds = 0.8 * (self.fetch_seconds or seconds) + 0.2 * seconds
         return Message.decode(text), ballot
 
     async def ballot(self, site: int, number: int) -> bytes:
-        content = await self._require(self._message_name(site, number), self.largest_ballot)
-        return content.partition(b"\n")[2]
+        if (found := await self.message(site, number)) is None:
+            raise self._lost(self._message_name(site, number), "missing")
+        return found[1]
 
     # Snapshots
 

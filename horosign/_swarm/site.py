@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import secrets
 import time
@@ -15,9 +16,9 @@ from horosign import _log
 from horosign._errors import HorosignError, NonFiniteError
 from horosign._outer import flat
 from horosign._outer.parts import Code
-from horosign._swarm import ranges, rules
+from horosign._swarm import rules
 from horosign._swarm.courier import Background, Courier
-from horosign._swarm.data import Share, check_length
+from horosign._swarm.data import Appetite, Share, check_length
 from horosign._swarm.founding import Options, found_or_open
 from horosign._swarm.model import Model
 from horosign._swarm.pace import Pace
@@ -75,6 +76,9 @@ class _Stay:
         self.flushed_at = 0
         self.told: object = None  # What the last message has asked for.
 
+    def may_vote_on(self, part: int) -> bool:
+        return part not in self.outstanding
+
 
 class Site:
     def __init__(self, model: Model, store: Store, options: Options) -> None:
@@ -83,7 +87,10 @@ class Site:
         self._pace = Pace(options.min_steps)
         self._shared = SharedWeights(model.layout, options.outer_lr, model.shared)
         self._data: Sequence[int] = ()
-        self._batch, self._has_shards = 1, False
+        self._appetite = Appetite()
+        self._ticket = 0  # It changes whenever the places that a loader has drawn become void.
+        self._has_seen_end = False
+        self._stale_moves = _STALE_MOVES
         self._fed = self._restarts = 0
         self._activity: Activity = "resting"
         self._numbers = Numbers()
@@ -114,6 +121,7 @@ class Site:
         """Take the run's weights, and only then a number, as from then on silence counts."""
         head = self._call(self._run.head(), "finding the last verdict")
         stay = self._stay = _Stay(Courier(self._run, self._background, self._shared.at, head))
+        self._ticket += 1
         self._catch_up("fetching the run's weights")
         self._model.take_shared()
         stay.has_weights = True
@@ -227,7 +235,8 @@ class Site:
         stay, missed = self._stay, verdict.moves - sent.moves
         is_long = missed * verdict.usual_seconds > self._run.limits.patience / 6
         has_gone_on = stay.steps - sent.step > _STALE_MOVES // PARTS * self._options.min_steps
-        if missed > _STALE_MOVES and is_long and has_gone_on:
+        if missed > self._stale_moves and is_long and has_gone_on:
+            self._stale_moves *= 2  # If its link is merely slow, it must get a ballot in at last.
             raise _Restart(f"it missed {missed // PARTS} rounds while the others went on")
         stay.counted_at[part] = sent.step
         stay.share.counted(min(stay.counted_at))
@@ -281,6 +290,7 @@ class Site:
             speed=float(f"{pace.speed:.4g}"),
             step_seconds=float(f"{pace.step_seconds:.4g}"),
             turn_seconds=float(f"{pace.turn_seconds:.4g}"),
+            fetch_seconds=round(self._run.fetch_seconds, 3),
             bytes_sent=self._store.counts["bytes_sent"],
             data=self._data,
             asked=stay.share.asked,
@@ -356,7 +366,8 @@ class Site:
         self._apply_ready()
         if None in self._shared.at or head.turn - (stay.applied or head).turn > _MOST_TURNS_BEHIND:
             self._catch_up()
-        self._ask_for_data()
+        if self._data and not self._appetite.has_shards:
+            self._ask_for_data()
         for part in self._pace.parts_to_send(stay.courier.head, stay.number, stay.outstanding):
             self._vote(part, Code.COMPACT)
         self._waiter.warn_of_trouble()
@@ -369,9 +380,11 @@ class Site:
         stay, what = self._stay, "waiting for this site's last steps to count"
         if not self.has_uncounted_steps:
             return
-        due = stay.courier.head.due
-        for part in ((due + ahead) % PARTS for ahead in range(PARTS)):
-            self._wait(lambda part=part: part not in stay.outstanding, what)  # type: ignore[misc]
+        head = stay.courier.head
+        # A site that trains alone should end with its own weights, so it also sends what is left.
+        passes = 1 if rules.active(head).keys() - {stay.number} else 2
+        for part in ((head.due + ahead) % PARTS for ahead in range(passes * PARTS)):
+            self._wait(functools.partial(stay.may_vote_on, part), what)
             self._vote(part, Code.FINE)
         if len(self._model.layout.parts) > BUFFERS:
             own = torch.cat(
@@ -406,55 +419,67 @@ class Site:
 
     # Data
 
-    def share_data(self, length: int, epochs: int, batch: int, has_shards: bool) -> str:
+    def share_data(self, length: int, epochs: int, appetite: Appetite) -> str:
         """Gives the seed of the run's shuffles."""
         check_length(self._stay.courier.head, [length, epochs], self._store.name)
-        self._data, self._batch, self._has_shards = [length, epochs], batch, has_shards
+        self._data, self._appetite = [length, epochs], appetite
         self._send_and_wait("telling the others of the data")
         return self._run.id
 
     def _ask_for_data(self) -> None:
         stay = self._stay
-        if self._data and not self._has_shards:
-            stay.share.ask(stay.courier.head, stay.number, self._batch, self._pace.speed)
+        stay.share.ask(stay.courier.head, stay.number, self._appetite, self._pace.speed)
+
+    def _has_data(self) -> bool:
+        share, head, number = self._stay.share, self._stay.courier.head, self._stay.number
+        if not self._store.is_away:
+            share.stop_borrowing()
+        elif not share.at_hand(head, number):
+            share.borrow(head, number, self._appetite.batch * (1 + self._appetite.ahead))
+        return bool(share.at_hand(head, number))
 
     def draw(self) -> Ranges:
         """The places of one batch of all ranks, or none if none are at hand. It does not wait."""
         stay = self._stay
-        if not self._store.is_away:
-            stay.share.stop_borrowing()
-        elif not stay.share.at_hand(stay.courier.head, stay.number):
-            stay.share.borrow(stay.courier.head, stay.number, self._batch)
-        return stay.share.draw(stay.courier.head, stay.number, self._batch)
+        if not self._has_data():
+            return ()
+        return stay.share.draw(stay.courier.head, stay.number, self._appetite.batch)
 
-    def feed(self, places: Ranges, samples: int) -> None:
-        self._stay.share.feed(places)
-        self._fed += samples
+    def feed(self, ticket: int, places: Ranges, samples: int) -> bool:
+        if is_valid := ticket == self._ticket:
+            self._stay.share.feed(places)
+            self._fed += samples
+        return is_valid
 
-    def put_back(self, places: Ranges) -> None:
-        self._stay.share.put_back(places)
-
-    def wait_for_data(self) -> bool:
-        """Says whether there is more. If not, all of the run's data is done."""
+    def wait_for_data(self) -> int | None:
+        """Gives the ticket for feeding what is drawn next, or None if all the data is done."""
+        if self._has_seen_end:
+            raise ValueError(
+                "this site has been through all of the run's data; one loop over swarm.loader() "
+                "covers every epoch, so pass epochs= there rather than loop again"
+            )
         stay, share = self._stay, self._stay.share
         share.stepped(stay.steps)  # The script has had these, and asks for more without a step.
+        share.put_back()
+        self._ticket += 1
 
         def can_go_on() -> bool:
             head = stay.courier.head
-            if drawn := self.draw():
-                share.put_back(drawn)
             share.counted(min(stay.counted_at))
-            share.ask(head, stay.number, self._batch, 0 if self._has_shards else self._pace.speed)
-            if not drawn and (share.done or share.asked != stay.told):
+            self._ask_for_data()
+            if self._has_data() or head.is_data_done:
+                return True
+            if share.done or share.asked != stay.told:
                 self._send()
-            return bool(drawn) or head.is_data_done or (not head.free and self.has_uncounted_steps)
+            return not head.free and self.has_uncounted_steps
 
         while True:
             self._wait(can_go_on, "waiting for data, or for the other sites to finish theirs")
-            if ranges.size(share.at_hand(stay.courier.head, stay.number)):
-                return True
+            if self._has_data():
+                return self._ticket
             if stay.courier.head.is_data_done:
-                return False
+                self._has_seen_end = True
+                return None
             if not stay.courier.head.free:
                 self._have_steps_counted()
                 stay.told = None

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from horosign._errors import HorosignError
 
@@ -20,6 +20,10 @@ _Result = TypeVar("_Result")
 # A request is given up and repeated after this long, plus the time for its bytes on a slow link.
 _REQUEST_SECONDS, _SLOWEST_BYTES_A_SECOND = 10, 20_000
 _AWAY_SECONDS = 2  # Without an answer.
+_ENDPOINT_VARIABLES = {
+    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+}
 _NO_BUCKET = re.compile("NoSuchBucket|ContainerNotFound")
 _WRONG_KEYS = re.compile(r"InvalidAccessKeyId|SignatureDoesNotMatch|AccessDenied|\b40[13] [FU]")
 
@@ -39,7 +43,7 @@ def _is_on_this_host(host: str | None) -> bool:
         return False
 
 
-def _from_url(url: str, may_make_folder: bool) -> Any:
+def _from_url(url: str, has_secret: bool, may_make_folder: bool) -> Any:
     stores, parts = _obstore().store, urlsplit(url)
     if "://" not in url or parts.scheme == "file":
         folder = Path(unquote(parts.path) if "://" in url else url).expanduser()
@@ -56,38 +60,55 @@ def _from_url(url: str, may_make_folder: bool) -> Any:
         "client_options": {"allow_http": True, "timeout": "1d"},
         "retry_config": {"max_retries": 0},
     }
-    if parts.scheme in ("s3", "gs", "az"):
-        return stores.from_url(url, **options)
     bucket, _, prefix = unquote(parts.path).strip("/").partition("/")
-    if parts.scheme not in ("http", "https") or not bucket:
+    is_server = parts.scheme in ("http", "https") and bool(bucket)
+    if not (is_server or parts.scheme in ("s3", "gs", "az")):
         raise ValueError(
             f"'{url}' names no store; pass a folder, s3://, gs:// or az://bucket/run, or for an S3 "
             "server https://host:port/bucket/run"
         )
-    endpoint = f"{parts.scheme}://{parts.netloc}"
-    return stores.S3Store(bucket, prefix=prefix or None, endpoint=endpoint, **options)
-
-
-def _check_endpoint(store: Any, is_users: bool, has_secret: bool) -> None:
-    kind, config = type(store).__name__, getattr(store, "config", {})
-    variables = {"S3Store": "AWS", "AzureStore": "AZURE_STORAGE"}.get(kind, "")
-    names = (f"{variables}_ENDPOINT{end}" for end in ("_URL_S3", "_URL", ""))
-    given = [config.get("endpoint"), getattr(store, "url", None)]
-    given += map(os.environ.get, names) if variables else []
-    for endpoint in map(urlsplit, filter(None, given)):
-        host = endpoint.hostname or ""
-        if endpoint.scheme == "http" and not (has_secret or _is_on_this_host(host)):
+    endpoint = f"{parts.scheme}://{parts.netloc}" if is_server else None
+    for own in _endpoints("s3" if is_server else parts.scheme, endpoint):
+        _require_safe(own, has_secret)
+        # With no keys the client would ask Amazon's metadata address, which has none for others.
+        is_foreign = parts.scheme != "az" and not (own.hostname or "").endswith(".amazonaws.com")
+        if is_foreign and not os.environ.get("AWS_ACCESS_KEY_ID"):
             raise ValueError(
-                f"the store at {host} is reached over plain http, which anyone on the way can "
-                "read and change; set HOROSIGN_SECRET on every site, or use https"
-            )
-        # Only Amazon's own machines can get keys from elsewhere.
-        needs_keys = kind == "S3Store" and not (is_users or host.endswith(".amazonaws.com"))
-        if needs_keys and not os.environ.get("AWS_ACCESS_KEY_ID"):
-            raise ValueError(
-                f"there are no keys for the store at {host}; set AWS_ACCESS_KEY_ID and "
+                f"there are no keys for the store at {own.hostname}; set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY"
             )
+    try:
+        if is_server:
+            return stores.S3Store(bucket, prefix=prefix or None, endpoint=endpoint, **options)
+        return stores.from_url(url, **options)
+    except _obstore().exceptions.BaseError as error:
+        cause = str(error).partition("\n")[0]  # The rest may show the keys.
+        raise ValueError(f"the settings for '{url}' are not whole: {cause}; correct them") from None
+
+
+def _endpoints(scheme: str, *given: str | None) -> list[SplitResult]:
+    """Those that are `given`, and those that the environment may give the client."""
+    names = _ENDPOINT_VARIABLES.get(scheme, ())
+    return [urlsplit(own) for own in (*given, *map(os.environ.get, names)) if own]
+
+
+def _require_safe(endpoint: SplitResult, has_secret: bool) -> None:
+    if endpoint.scheme == "http" and not (has_secret or _is_on_this_host(endpoint.hostname)):
+        raise ValueError(
+            f"the store at {endpoint.hostname} is reached over plain http, which anyone on the way "
+            "can read and change; set HOROSIGN_SECRET on every site, or use https"
+        )
+
+
+def _checked(store: Any, has_secret: bool) -> Any:
+    """One that the user has made."""
+    if not hasattr(store, "put_async"):
+        raise ValueError(f"the store is a {type(store).__name__}; pass a URL or an obstore store")
+    scheme = {"S3Store": "s3", "AzureStore": "az"}.get(type(store).__name__, "")
+    given = getattr(store, "config", {}).get("endpoint"), getattr(store, "url", None)
+    for endpoint in _endpoints(scheme, *given):
+        _require_safe(endpoint, has_secret)
+    return store
 
 
 def _cause(error: BaseException) -> str:
@@ -103,12 +124,11 @@ def _cause(error: BaseException) -> str:
 
 class Store:
     def __init__(self, url: Any, has_secret: bool, may_make_folder: bool = True) -> None:
-        is_users = not isinstance(url, str | os.PathLike)
-        if is_users and not hasattr(url, "put_async"):
-            raise ValueError(f"the store is a {type(url).__name__}; pass a URL or an obstore store")
-        self._store = url if is_users else _from_url(os.fspath(url), may_make_folder)
-        _check_endpoint(self._store, is_users, has_secret)
-        self.name = f"the {type(url).__name__}" if is_users else f"'{os.fspath(url)}'"
+        if isinstance(url, str | os.PathLike):
+            self._store = _from_url(os.fspath(url), has_secret, may_make_folder)
+            self.name = f"'{os.fspath(url)}'"
+        else:
+            self._store, self.name = _checked(url, has_secret), f"the {type(url).__name__}"
         self.counts: Counter[str] = Counter()  # Requests by kind, and bytes.
         self.is_proven = False  # Until then, wrong keys or a missing bucket are a mistake.
         self.gives_up_after = math.inf

@@ -1,9 +1,10 @@
-"""Writing a run's next verdict. The last writer is the first choice, and the others stand by."""
+"""Writing a run's next verdict. The last verdict names a first choice, and the others stand by."""
 
 from __future__ import annotations
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Callable
 
@@ -27,6 +28,7 @@ class Writer:
         self._run, self._mail, self._spawn = run, mail, spawn
         self.wake = asyncio.Event()
         self._polls: dict[int, asyncio.Task[None]] = {}
+        self._found_nothing_at: dict[int, float] = {}
         self._turn = -1
         self._business_at: float | None = None
         self._quorum_at: float | None = None
@@ -58,6 +60,7 @@ class Writer:
             except Lost:
                 found = _DAMAGED
             if found is None:
+                self._found_nothing_at[site] = time.monotonic()
                 break
             self._mail[site, number] = found
             self.wake.set()
@@ -97,4 +100,6 @@ class Writer:
             delay = rules.delay(draft, now - seen_at, now - self._quorum_at, limits)
         if delay > 0 and now - self._business_at < limits.longest_turn:
             return min(delay, poll_seconds(head))
-        return await self._run.propose(rules.decide(draft, now - seen_at, limits))
+        lately = now - 2 * poll_seconds(head) - 1
+        unsure = {own for own in head.sites if self._found_nothing_at.get(own, -math.inf) < lately}
+        return await self._run.propose(rules.decide(draft, now - seen_at, limits, unsure))

@@ -83,7 +83,10 @@ def wrong_places():
     with pytest.raises(ValueError, match=r"holds other things, such as 'cat\.jpg'"):
         join(url="photos")
     assert os.listdir("photos") == ["cat.jpg"]
+    Path("mine/snapshots").mkdir(parents=True)
+    Path("mine/snapshots/1-model.pt").touch()
     for url, words in [
+        ("mine", "holds other things, such as 'snapshots/1-model.pt'"),
         ("photos/cat.jpg", "is no folder"),
         ("ftp://host/run", "names no store"),
         (7, "pass a URL or an obstore store"),

@@ -95,6 +95,20 @@ def test_only_a_ballot_that_is_far_longer_is_left_out(length, is_left_out):
     assert sum(own.share for own in head.counted) == pytest.approx(1)
 
 
+def test_newcomers_that_are_warming_up_do_not_make_an_old_site_an_outlier():
+    old = Message(Report("training", steps=1000), ballot=Ballot(0, 0, 100.0))
+    head = turn(running(1.0, 1.0, 1.0), {0: [old], 1: [vote(0)], 2: [vote(0)]})
+    assert len(head.counted) == 3
+
+
+def test_a_writer_on_a_slow_link_hands_over_and_gives_up_on_no_site_that_it_has_not_read():
+    reports = (Report("training", fetch_seconds=seconds) for seconds in (1.0, 0.3, 0.2))
+    head = turn(running(1.0, 1.0, 1.0), {n: [Message(own)] for n, own in enumerate(reports)})
+    assert head.writer == 2
+    draft = replace(rules.read(head, {0: [vote(0)]}, 1, 0, LIMITS), clock=head.clock + 60)
+    assert list(rules.decide(draft, 1, LIMITS, unsure={0, 1}).sites) == [0, 1]
+
+
 def test_a_first_ballot_waits_until_it_can_be_compared():
     head = turn(FIRST, {n: [Message(name=f"s{n}")] for n in range(3)})
     head = turn(head, {2: [vote(0, 100)]})

@@ -58,7 +58,8 @@ def test_the_run_outlives_its_sites_and_a_finished_one_trains_nothing(job):
 
 def test_a_frozen_site_holds_nobody_up_and_says_what_it_gives_up(job):
     frozen, other = (
-        job.site(sites.mark, "run", name, 2400, company=2, variables=QUICK) for name in "ab"
+        job.site(sites.mark, "run", name, 2400, company=2, variables=QUICK, num_workers=workers)
+        for name, workers in (("a", 1), ("b", 0))
     )
     forks.until(lambda: job.progress() > 0.05)
     frozen.signal(signal.SIGSTOP)
@@ -240,7 +241,7 @@ def awkward(name, shift=0.0, shards=False):
         k: v.full_tensor() if hasattr(v, "full_tensor") else v
         for k, v in model.state_dict().items()
     }
-    assert loss_of(model.train(), x, y) < 0.3
+    assert loss_of(model.train(), x, y) < y.var() / 2
     if hs.rank() == 0:
         torch.save(state, f"{name}.pt")
 
@@ -280,7 +281,7 @@ def outlast_clean_ups():
     assert len(list(Path("run/verdicts").iterdir())) >= head.turn
     pauses.flush()
     torch.testing.assert_close(paused.marks[:, 32:], torch.ones(64, 32), rtol=0, atol=0.1)
-    torch.testing.assert_close(paused.marks[:, 0], model.marks[:, 0], rtol=0, atol=0.1)
+    torch.testing.assert_close(paused.marks[:, 1:32], torch.zeros(64, 31), rtol=0, atol=0.1)
     join(newcomer, torch.optim.SGD(newcomer.parameters(), 1.0))
     assert torch.equal(newcomer.marks, paused.marks)
     assert torch.equal(sites.export("run")["marks"], paused.marks)
@@ -341,6 +342,8 @@ def leave_loops_early():
     optimizer.flush()
     assert len(seen) == 203 and sorted(seen[:200]) == list(range(200)) != seen[:200]
     assert model.marks[:, 0].sum().item() == pytest.approx(203, rel=0.01)
+    with pytest.raises(ValueError, match="pass epochs= there rather than loop again"):
+        next(iter(loader))
 
 
 def test_accumulation_an_early_break_and_drop_last_lose_no_sample(alone):
@@ -354,7 +357,9 @@ def stream(name):
     model = sites.Marks(600)
     swarm, optimizer = join(model, torch.optim.SGD(model.parameters(), 1.0))
     sites.wait_for_company(swarm, optimizer, 2)
-    for batch in swarm.loader(data, epochs=2, batch_size=10):
+    loader = swarm.loader(data, epochs=2, batch_size=10)
+    # In loops of one batch, as when a script leaves the loop to evaluate.
+    while (batch := next(iter(loader), None)) is not None:
         optimizer.zero_grad()
         model(batch["n"]).backward()
         sites._append("samples", " ".join(map(str, batch["n"].tolist())))
@@ -372,6 +377,27 @@ def test_the_shards_of_a_stream_are_shared_out(job):
     assert job.uses() == dict.fromkeys(range(600), 2)
     assert len(list(job.folder.glob("samples.*"))) == 3
     assert job.final_weights("run", ["one", "two"])["marks"][:, 0].min() > 0
+
+
+def restart_inside_a_shard():
+    import datasets
+
+    data = datasets.Dataset.from_dict({"n": range(200)}).to_iterable_dataset(num_shards=2)
+    model = sites.Marks(200)
+    swarm, optimizer = join(model, torch.optim.SGD(model.parameters(), 1.0))
+    with pytest.warns(UserWarning, match="held a NaN"):
+        for step, batch in enumerate(swarm.loader(data, batch_size=2)):
+            optimizer.zero_grad()
+            (model(batch["n"]) * (torch.nan if step == 3 else 1)).backward()
+            optimizer.step()
+            time.sleep(0.005)
+        optimizer.flush()
+    assert model.marks[:, 0].min() > 0
+
+
+def test_a_restart_inside_a_shard_loses_no_sample(alone):
+    pytest.importorskip("datasets")
+    alone(restart_inside_a_shard)
 
 
 def encrypted():
@@ -397,7 +423,8 @@ def test_with_a_secret_the_store_shows_nothing(alone):
 def test_a_script_that_ends_without_a_flush_is_told_and_releases_its_data(job):
     site = job.start("""
         model, swarm = torch.nn.Linear(1, 1), hs.Swarm("run", name="hasty")
-        optimizer = hs.DistributedOptimizer(torch.optim.SGD(model.parameters()), schedule=swarm)
+        optimizer = torch.optim.SGD(model.parameters())
+        optimizer = hs.DistributedOptimizer(optimizer, model.named_parameters(), schedule=swarm)
         next(iter(swarm.loader(range(100))))
         optimizer.step()
     """)
