@@ -153,7 +153,7 @@ def _voters(draft: Verdict, part: int, limits: Limits) -> list[int]:
     """The sites whose ballots for `part` can be judged. A first one waits a while for company."""
 
     def must_wait(number: int, site: Member) -> bool:
-        is_first = part != BUFFERS and part not in site.lengths
+        is_first = site.waiting[part].length > 0 and not site.lengths.get(part)
         is_new = draft.clock - site.joined < limits.longest_turn
         can_compare = len(draft.sites) < 3 or len(_others_lengths(draft, number, part)) >= 2
         return is_first and is_new and not can_compare

@@ -95,6 +95,12 @@ def test_only_a_ballot_that_is_far_longer_is_left_out(length, is_left_out):
     assert sum(own.share for own in head.counted) == pytest.approx(1)
 
 
+def test_a_ballot_of_no_length_holds_nothing_up():
+    head = turn(FIRST, {n: [Message(name=f"s{n}")] for n in range(3)})
+    head = turn(head, {0: [vote(0, 0.0)], 1: [vote(0, 0.0)], 2: [vote(0, 100)]})
+    assert [own.site for own in head.counted] == [0, 1]
+
+
 def test_newcomers_that_are_warming_up_do_not_make_an_old_site_an_outlier():
     old = Message(Report("training", steps=1000), ballot=Ballot(0, 0, 100.0))
     head = turn(running(1.0, 1.0, 1.0), {0: [old], 1: [vote(0)], 2: [vote(0)]})

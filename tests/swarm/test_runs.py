@@ -123,11 +123,9 @@ def train_alone(name, dtype):
     )
     assert optimizer.metrics()["bytes_sent"] > 0 == optimizer.metrics()["bytes_sent"]
     assert (len(batches), swarm.steps, swarm.sites, swarm.number) == (256, 256, 1, 0)
-    plain, steps = network(dtype=getattr(torch, dtype)), []
-    optimizer = OPTIMIZERS[name](plain)
-    theirs = fit(
-        plain, optimizer, batches, lambda: (len(steps) + bool(steps)) / 256, lambda: steps.append(1)
-    )
+    plain, seen = network(dtype=getattr(torch, dtype)), []
+    again = (seen.append(own) or own for own in batches)
+    theirs = fit(plain, OPTIMIZERS[name](plain), again, lambda: len(seen) / 256)
     print(f"{ours / theirs - 1:+.3%}")
     assert ours == pytest.approx(theirs, rel=0.005) and ours < 0.3  # It starts at about 1.
     torch.testing.assert_close(sites.export("run"), dict(model.state_dict()), rtol=0, atol=0)
