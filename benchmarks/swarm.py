@@ -169,6 +169,7 @@ def _grow(parameters: int, turns: int, sites: int) -> list[str]:
         if not torch.equal(models[0].weight, models[-1].weight):
             raise RuntimeError("the site that has joined has other weights")
         hs.shutdown()
+    del os.environ["HOROSIGN_SECRET"]
     hs.init()
     log = stored.pop("verdicts")
     figures = (

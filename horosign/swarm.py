@@ -35,7 +35,7 @@ async def _run(arguments: argparse.Namespace) -> None:
         arguments.file.is_dir() or not arguments.file.parent.is_dir()
     ):
         raise ValueError(f"cannot write '{arguments.file}'; pass a file in a folder that exists")
-    secret = os.environ.get(SECRET, "")
+    secret = os.environ.get(SECRET, "").strip()
     store = Store(arguments.url, bool(secret), may_make_folder=False)
     store.gives_up_after = _RETRY_SECONDS
     if (run := await Run.open(store, secret)) is None:

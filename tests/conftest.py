@@ -51,9 +51,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not IN_JOB and any(re.search(pattern, item.nodeid) for pattern in LONG):
             item.add_marker("long")
-        # A folder's tests share builds, jobs and the process that ranks are forked from.
         if not item.get_closest_marker("xdist_group"):
-            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+            folder = item.path.parent.name
+            group = f"{folder}.{item.path.stem}" if folder in BY_FILE else folder
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_collection_finish():

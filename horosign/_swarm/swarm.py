@@ -109,7 +109,7 @@ class Swarm:
 
     def _start(self, model: Model, raises_on_nonfinite: bool) -> None:
         """Found or join the run. Every rank calls it."""
-        settings, secret = current().settings, os.environ.get(SECRET, "")
+        settings, secret = current().settings, os.environ.get(SECRET, "").strip()
         limits = settings.swarm_patience_seconds, settings.timeout_seconds, raises_on_nonfinite
         options = Options(self._name, self._outer_lr, self._min_steps, secret, *limits)
 
