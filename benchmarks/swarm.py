@@ -88,7 +88,7 @@ def _time_steps(steps: int) -> dict[str, list[float]]:
         began = time.perf_counter()
         for _ in range(steps):
             optimizer.zero_grad()
-            lm.loss_of(model, next(batches)).backward()  # type: ignore[no-untyped-call]
+            lm.loss_of(model, next(batches)).backward()
             optimizer.step()
         return (time.perf_counter() - began) / steps
 

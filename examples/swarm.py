@@ -38,7 +38,7 @@ def main() -> None:
     for (batch,) in swarm.loader(dataset, epochs=args.epochs, batch_size=16):
         optimizer.zero_grad()
         loss = lm.loss_of(model, batch.to(device))
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         rates.step()
         time.sleep(args.pause)

@@ -37,6 +37,9 @@ LONG = [
     r"every_recipe_equals_that_of_one_rank_for_each_host\[3\+1",
     r"it_loads_on_other_ranks_hosts_and_voters.*\(3, 3\)",
 ]
+# A folder's tests go to one worker, since they share builds, jobs and the process that ranks are
+# forked from. These few but slow ones go file by file, or one worker would be left with them.
+BY_FILE = {"failures", "hosts", "state", "swarm"}
 
 gc.disable()  # Until the tests are collected, which then takes half as long.
 
