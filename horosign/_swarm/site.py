@@ -407,6 +407,9 @@ class Site:
             self._send_and_wait("telling the others")
             what = "waiting for the other sites' last steps"
             self._wait(lambda: not rules.unfinished(stay.courier.head), what)
+        # The background thread may not have seen a verdict that was written before this call.
+        last = self._call(self._run.head(), "finding the last verdict")
+        self._wait(lambda: stay.courier.head.turn >= last.turn, "catching up with the run")
         self._catch_up()
         assert stay.applied is not None
         self._call(self._run.confirm(stay.applied), "checking the last verdict")

@@ -39,6 +39,9 @@ class Writer:
             return True
         if unanswered_seconds is None:
             return False
+        if site not in head.sites and len(head.sites) >= rules.MAX_SITES:
+            # It would take a member's place, so they get every chance to answer.
+            return unanswered_seconds > self._run.limits.longest_turn
         place = sorted({*head.sites, site}).index(site)
         if head.writer not in head.sites:
             return unanswered_seconds >= 0.1 * place

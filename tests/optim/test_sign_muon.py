@@ -131,5 +131,5 @@ def test_a_checkpoint_resumes_exactly(device, name, tmp_path):
 
 @pytest.mark.ranks(1)
 def test_async_is_refused_for_the_carry(device):
-    with pytest.raises(ValueError, match="SignMuon's carry"):
+    with pytest.raises(ValueError, match="SignMuon makes up for each ballot"):
         hs.DistributedOptimizer(hs.optim.SignMuon(network(device), LR), schedule=hs.Async())

@@ -130,7 +130,7 @@ class Sites(forks.Job):
                 found.append(float(path.read_text()))
         return max(found)
 
-    def _lines(self, name):
+    def lines(self, name):
         """Without one that a kill has cut short."""
         texts = (path.read_text() for path in self.folder.glob(f"{name}.*.log"))
         return [
@@ -138,12 +138,12 @@ class Sites(forks.Job):
         ]
 
     def uses(self):
-        return collections.Counter(int(word) for line in self._lines("samples") for word in line)
+        return collections.Counter(int(word) for line in self.lines("samples") for word in line)
 
     def assert_one_history(self):
         """No two sites have ever held different shared weights after one turn."""
         seen = collections.defaultdict(set)
-        for turn, checksum in self._lines("turns"):
+        for turn, checksum in self.lines("turns"):
             seen[turn].add(checksum)
         assert seen and [turn for turn, own in seen.items() if len(own) > 1] == []
 

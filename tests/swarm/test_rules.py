@@ -133,7 +133,7 @@ def test_the_sixty_fifth_site_is_refused_unless_nobody_else_is_left_to_write():
 def test_buffers_that_come_one_after_another_get_the_shares_of_a_mean():
     head, mean = running(1.0, 1.0, 2.0), 100.0
     for site, (speed, value) in enumerate([(1.0, 4.0), (1.0, 8.0), (2.0, 2.0)]):
-        head = turn(head, {site: [vote(rules.BUFFERS, speed=speed)]})
+        head = turn(head, {site: [vote(rules.BUFFERS, 0.0, speed)]})
         mean += head.counted[0].share * (value - mean)
     assert mean == pytest.approx(4.0)
 
