@@ -43,6 +43,7 @@ class Report:
     data: Sequence[int] = ()  # The length of its data, and the number of epochs.
     asked: int = 0  # How many places of the data it has asked for in all.
     trained: int = 0  # How many it has trained on that are not done yet.
+    loss: float | None = None  # The mean of its last steps, if it knows one.
 
 
 class Ballot(NamedTuple):
