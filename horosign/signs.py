@@ -48,8 +48,8 @@ def pack(tensor: torch.Tensor) -> torch.Tensor:
     if nonfinite.item():
         index = tuple(torch.nonzero(~values.isfinite())[0].tolist())
         raise NonFiniteError(
-            f"pack() found {values[index].item()} at index {index}, which has no place in a vote; "
-            "find its source, or replace it with torch.nan_to_num"
+            f"pack() found {values[index].item()} at index {index}, which a sign bit cannot "
+            "represent; find its source, or replace it with torch.nan_to_num"
         )
     return words[: _ballot_bytes(values.numel())]
 

@@ -160,7 +160,9 @@ void Member::on(int, Abort& message) {
 
 void Member::on(int from, Trace& message) {
   if (timeline_ && !timeline_->add(from, message.spans)) {
-    warn(settings_, "the timeline's file takes no more, so it ends here; is its disk full?");
+    warn(settings_,
+         "the timeline's file can no longer be written, so the timeline ends here; check whether "
+         "its disk is full");
     timeline_.reset();
   }
 }

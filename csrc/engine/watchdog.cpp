@@ -69,7 +69,7 @@ void Watchdog::warn_of_silence(int rank, int ticks) const {
        "rank " + std::to_string(settings_.rank) + " waits for " + rank_on_host(settings_, rank) +
            ", which has been silent for " + std::to_string(std::lround(ticks * tick_seconds_)) +
            " s, so it is frozen or cut off; the job ends after " +
-           number_text(settings_.timeout_seconds) + " s of that (HOROSIGN_TIMEOUT_SECONDS)");
+           number_text(settings_.timeout_seconds) + " s of silence (HOROSIGN_TIMEOUT_SECONDS)");
 }
 
 void Watchdog::heard(int rank) {

@@ -104,20 +104,23 @@ const char* Dialer::obstacle(int peer) const {
   const Call& call = calls_.at(peer);
   if (call.is_through) {
     return "what listens there does not answer as that rank of this job; check that it still "
-           "runs and is not frozen, and the address that it announces";
+           "runs and is not frozen, and the address that it announces (HOROSIGN_INTERFACE or "
+           "HOROSIGN_ADDRESS)";
   }
   switch (call.refusal) {
     case Refusal::None:
-      return "nothing answers; check that it is not frozen, and that no firewall shuts that port";
+      return "nothing answers; check that it is not frozen, and that no firewall blocks that port";
     case Refusal::Connection:
       return "the connection is refused or has no route; check that it still runs, the address "
-             "that it announces, and that no firewall shuts that port";
+             "that it announces (HOROSIGN_INTERFACE or HOROSIGN_ADDRESS), and that no firewall "
+             "blocks that port";
     case Refusal::HangUp:
       // CURVE's server says nothing to a client that does not know its key.
       return "it hangs up in the handshake, so the secrets differ, unless that port leads to "
              "another program; give all ranks the same HOROSIGN_SECRET";
     case Refusal::Protocol:
-      return "another program answers there; check the address that it announces";
+      return "another program answers there; check the address that it announces "
+             "(HOROSIGN_INTERFACE or HOROSIGN_ADDRESS)";
     case Refusal::Mechanism:
       return has_keys_ ? "the secrets differ, as it has none; give all ranks the same "
                          "HOROSIGN_SECRET"
@@ -125,7 +128,8 @@ const char* Dialer::obstacle(int peer) const {
                          "ranks the same HOROSIGN_SECRET";
     default:
       return has_keys_ ? "the secrets differ; give all ranks the same HOROSIGN_SECRET"
-                       : "a rank of another job listens there; check the address that it announces";
+                       : "a rank of another job listens there; check the address that it announces "
+                         "(HOROSIGN_INTERFACE or HOROSIGN_ADDRESS)";
   }
 }
 

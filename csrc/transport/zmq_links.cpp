@@ -108,7 +108,7 @@ std::string Links::trouble() const {
     if (rank == rank_ || peer.is_proven() || (peer.has_answered && peer.has_ended)) continue;
     troubles.push_back(peer.has_answered
                            ? named(rank) + " has not reached " + named(rank_) +
-                                 "; check that address, and that no firewall shuts its port"
+                                 "; check that address, and that no firewall blocks its port"
                            : self + " cannot reach " + named(rank) + ": " + dialer_.obstacle(rank));
   }
   for (const End& end : ends_) {

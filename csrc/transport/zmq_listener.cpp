@@ -85,7 +85,8 @@ Listener::Listener(const Context& context, Endpoint first, int last_port,
   for (Endpoint at = first; !socket.bind("tcp://" + at.text()); ++at.port) {
     if (at.port < last_port) continue;
     throw std::runtime_error("no port is free from " + first.text() + " to " + at.text() +
-                             "; allow a port for each rank of this host, or end what holds them");
+                             "; allow a port for each rank of this host in HOROSIGN_PORTS, or stop "
+                             "the programs that use these ports");
   }
   port_ = socket.bound_port();
   static const int error = pthread_atfork(nullptr, nullptr, close_ports_in_child);

@@ -76,8 +76,9 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         if (job.rank, job.everyone.size) != (self._own, self._job_size):
             raise HorosignError(
                 f"torch.distributed was started for rank {self._own} of {self._job_size}, but this "
-                f"process is now rank {job.rank} of {job.everyone.size}; use horosign's own "
-                "collectives in a job that has lost ranks, or that init() has limited to some"
+                f"process is now rank {job.rank} of {job.everyone.size}; after a job has lost "
+                "ranks, or init(comm=...) has chosen some of them, use horosign's own collectives "
+                "instead"
             )
         return job
 
@@ -256,7 +257,7 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         """A broadcast between two. It has no place in the order of the group's collectives."""
         call = self._call(function, *tensors)
         if source == target:
-            raise call.refusal("names this very rank; copy the tensor instead")
+            raise call.refusal("has this same rank as its peer; copy the tensor instead")
         label = f"torch.distributed.send from rank {source} with tag {tag} in group {self._name}"
         call = Call(function, Label(label, counted=True), _Ranks([source, target], self._own))
         started = [operations.broadcast(call, tensor, source) for tensor in tensors]
@@ -269,7 +270,9 @@ class Group(_ProcessGroup):  # type: ignore[misc]
         return self._transfer("recv", tensors, self.ranks[source], self._own, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
-        raise self._call("recv").refusal("needs the sender on horosign's back end; pass src")
+        raise self._call("recv").refusal(
+            "cannot receive from an unspecified rank on horosign's back end; pass src"
+        )
 
     # The private and the older names by which torch calls these.
     _allgather_base = all_gather_single

@@ -48,7 +48,8 @@ def host_mesh(device_type: str) -> DeviceMesh:
         raise HorosignError(
             f"torch.distributed takes this process for rank {dist.get_rank()} of "
             f"{dist.get_world_size()}, but horosign for rank {queries.rank()} of {queries.size()}; "
-            "give both all the job's ranks, and call host_mesh() before any is lost"
+            "initialize both with all of the job's ranks, and call host_mesh() before any rank is "
+            "lost"
         )
     if (key := (device_type, dist.group.WORLD)) not in _meshes:
         groups = [starting.group_inside_a_host(own, _BACKENDS[device_type]) for own in hosts.ranks]

@@ -47,9 +47,9 @@ class Work(dist.Work):
         for output, part in pairs:
             if (output.numel(), output.dtype) != (part.numel(), part.dtype):
                 raise self._call.refusal(
-                    f"has brought {part.numel()} elements of {part.dtype} for an output with "
+                    f"received {part.numel()} elements of {part.dtype} for an output with "
                     f"{output.numel()} of {output.dtype}; give each output the size and dtype of "
-                    "what is sent to it, and name one root on all ranks"
+                    "what is sent to it, and pass the same root on all ranks"
                 )
         # As on torch's own back ends, autograd does not see the write, and any tensor may take it.
         with torch.inference_mode():

@@ -35,7 +35,8 @@ def _joint_statistics(batch: torch.Tensor) -> tuple[int, torch.Tensor, torch.Ten
     count = int(counts[:, 0].sum())
     if count < 2:
         raise ValueError(
-            f"SyncBatchNorm got {count} values for each channel on all ranks together; it needs 2"
+            f"SyncBatchNorm got {count} values for each channel on all ranks together; it needs at "
+            "least 2, so use a larger batch"
         )
     # From each rank's own mean and variance, as sums of squares would cancel under a large mean.
     mean = _torch.divided((counts * means).sum(0), count)

@@ -31,7 +31,10 @@ def issue(pending: Pending, present: Callable[[Any], Any]) -> int:
 def poll(handle: int) -> bool:
     """Whether `synchronize(handle)` would return at once. Raises `ValueError` if it is spent."""
     if (entry := _handles.get(handle)) is None:
-        raise ValueError(f"handle {handle!r} is unknown, or synchronize() has already spent it")
+        raise ValueError(
+            f"handle {handle!r} is unknown, or has already been passed to synchronize(); poll a "
+            "handle only before synchronizing it"
+        )
     return entry[0].poll()
 
 

@@ -17,9 +17,9 @@ from horosign._job.settings import SECRET
 
 _PLAIN, _PICKLE = b"d", b"p"
 _RULE = (
-    "between hosts with no secret, ranks take only plain data and tensors from each other; set "
-    f"{SECRET} to one long random text on all hosts, or allow the class on every rank with "
-    "torch.serialization.add_safe_globals"
+    "between hosts with no secret, ranks accept only plain data and tensors from each other, since "
+    f"unpickling can run code; set {SECRET} to the same long random string on all hosts, or allow "
+    "the class on every rank with torch.serialization.add_safe_globals"
 )
 
 

@@ -80,7 +80,9 @@ class _Call:
                 "signed integer or uint8"
             )
         if self.kind not in (Kind.ALLREDUCE, Kind.BROADCAST) and tensor.dim() == 0:
-            raise self.error("works on rows, and a 0-d tensor has none; use tensor.reshape(1)")
+            raise self.error(
+                "works along dimension 0, which a 0-d tensor does not have; use tensor.reshape(1)"
+            )
 
     def _readable(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_contiguous() and not tensor.is_neg() and self.device == self.given_device:

@@ -29,8 +29,9 @@ def regroup() -> int:
     fault = old.fault()
     if isinstance(fault, RankLostError) and not settings.min_np:
         raise RankLostError(
-            f"{fault}. Only `horosignrun --min-np`, or HOROSIGN_MIN_NP without MPI, lets "
-            "elastic.run go on without a dead rank; --max-restarts starts a failed job again"
+            f"{fault}. To let elastic.run go on without a dead rank, start the job with "
+            "`horosignrun --min-np`, or set HOROSIGN_MIN_NP if it does not use MPI. To restart the "
+            "whole job instead, use --max-restarts"
         ) from None
     too_late = RankLostError(
         f"{fault or 'elastic.run is starting over'}; {HOPELESS}, as the living ranks did not all "
@@ -40,7 +41,9 @@ def regroup() -> int:
         lost = _reopen(old, fault)
     if lost:
         names = ", ".join(f"rank {rank} on {old.hosts[rank]}" for rank in lost)
-        _log.say(f"lost {names}; going on from the last commit with {len(old.hosts) - len(lost)}")
+        _log.say(
+            f"lost {names}; going on from the last commit with {len(old.hosts) - len(lost)} rank(s)"
+        )
     return len(lost)
 
 
@@ -78,8 +81,9 @@ def _reopen(old: Session, fault: HorosignError | None) -> list[int]:
         if old.rank in peers:
             end_job(
                 RankLostError(
-                    f'{old.obituary(lost)}; under voters="hosts" a part of its host\'s state is '
-                    "gone with it, so the other hosts go on without this one"
+                    f'{old.obituary(lost)}; under voters="hosts" it held a shard of this host\'s '
+                    "state, so all ranks of this host stop, and the other hosts go on without this "
+                    "one"
                 )
             )
         if peers:  # The next attempt waits until they have gone.

@@ -40,8 +40,8 @@ class ElasticSampler(torch.utils.data.Sampler[int]):
         if has_gone_back and epoch > self.epoch + 1:
             _log.warn(
                 f"a recovery took the sampler back to epoch {self.epoch}, which some rank had not "
-                f"finished, but set_epoch({epoch}) skips what follows it; count epochs in "
-                "sampler.epoch or state.epoch, or call optimizer.flush() at the end of each"
+                f"finished, but set_epoch({epoch}) skips the epochs in between; count epochs in "
+                "sampler.epoch or state.epoch, or call optimizer.flush() at the end of each epoch"
             )
         self.epoch, self.processed_num = epoch, 0
         self.reset()

@@ -92,7 +92,10 @@ class ObjectState(State):
         super().__init__(bcast_object, get_rank)
         for name in kwargs:
             if name in vars(self) or hasattr(ObjectState, name):
-                raise ValueError(f"a state has a {name!r} of its own; give the value another name")
+                raise ValueError(
+                    f"{name!r} is already an attribute of every elastic state; give the value "
+                    "another name"
+                )
         self._names = tuple(kwargs)
         vars(self).update(kwargs)
         self._save()  # A subclass may not be ready for its own save() yet.

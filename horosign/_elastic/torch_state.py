@@ -87,9 +87,9 @@ class TorchState(ObjectState):
     def _keeper(self, value: object) -> Keeper | None:
         if _torch.holds_shards(value):
             raise ValueError(
-                "elastic.run cannot recover a model that FSDP2 has sharded, whose ranks may wait "
-                "in torch.distributed where no fault reaches them; save with hs.save_checkpoint, "
-                "and let the launcher's --max-restarts start the job again"
+                "elastic.run cannot recover a model that FSDP2 has sharded, because its ranks may "
+                "be blocked inside torch.distributed, where horosign cannot interrupt them; save "
+                "with hs.save_checkpoint, and let the launcher's --max-restarts start the job again"
             )
         if isinstance(value, torch.nn.Module):
             return _ModuleKeeper(value)

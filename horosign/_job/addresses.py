@@ -57,8 +57,10 @@ def of_interface(name: str, prefers_ipv6: bool) -> str:
     if (address := parsed(name)) is not None:
         if address.is_unspecified or not is_ours(str(address)):
             raise HorosignError(
-                f"HOROSIGN_INTERFACE is {name!r}, which is no address of {socket.gethostname()}; "
-                "an address that is mapped to this host belongs in HOROSIGN_ADDRESS"
+                f"HOROSIGN_INTERFACE is {name!r}, which is not an address of "
+                f"{socket.gethostname()}; set it to the name or address of a local interface. An "
+                "address that a router or a container forwards to this host belongs in "
+                "HOROSIGN_ADDRESS"
             )
         return str(address)
     found = [_ipv4_of(name), _ipv6_of(name)]

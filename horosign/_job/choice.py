@@ -46,7 +46,8 @@ def start(settings: Settings, leave: Callable[[], None]) -> Bootstrap:
         if settings.transport not in ("auto", transport):
             raise HorosignError(
                 f"HOROSIGN_TRANSPORT is {settings.transport}, but an earlier init() has chosen "
-                f"{transport}, which holds until the process ends; set it before the first"
+                f"{transport}, which holds until the process ends; set the variable before the "
+                "first init()"
             )
     if transport == "mpi":
         if os.getenv(SECRET, "").strip():
@@ -58,13 +59,14 @@ def start(settings: Settings, leave: Callable[[], None]) -> Bootstrap:
         if settings.min_np and not _chosen.survives_deaths:
             raise HorosignError(
                 "HOROSIGN_MIN_NP is set, but MPI was started without ULFM, its fault tolerance, so "
-                "no rank would outlive another; start the job with `horosignrun --min-np` on Open "
-                "MPI 5, or unset the variable and use --max-restarts with checkpoints"
+                "the death of one rank would end the whole job; start the job with `horosignrun "
+                "--min-np` on Open MPI 5, or unset the variable and use --max-restarts with "
+                "checkpoints"
             )
     elif transport == "zmq":
         # As after `$(cat file)` of a file that is not there.
         if not os.getenv(SECRET, "unset").strip():
-            raise ValueError(f"{SECRET} is empty; give it a long random text, or unset it")
+            raise ValueError(f"{SECRET} is empty; set it to a long random string, or unset it")
         if _chosen is _ALONE:
             _chosen = ZmqBootstrap()
     return _chosen

@@ -42,8 +42,8 @@ class Hosts(NamedTuple):
         if len(set(self.sizes)) > 1:
             counts = ", ".join(f"{n} on {h}" for n, h in zip(self.sizes, self.names, strict=True))
             raise ValueError(
-                "ranks that hold the same shard vote together, so a sharded model needs as many on "
-                f"each host, and this job has {counts}; start it so, or do without fully_shard"
+                "a sharded model needs the same number of ranks on each host, but this job has "
+                f"{counts}; start as many ranks on every host, or do not use fully_shard"
             )
 
     def require_own_mesh(self, name: str, sharded: Any) -> None:

@@ -57,7 +57,7 @@ def connect(store: Store, ranks: Sequence[int], settings: Settings) -> Links:
     if len(entries) != len(ranks):
         raise MismatchError(
             f"rank {store.rank} was started as one of {len(ranks)} ranks, but rank {ranks[0]} as "
-            f"one of {len(entries)}; give all the same WORLD_SIZE"
+            f"one of {len(entries)}; give all ranks the same WORLD_SIZE"
         )
     everyone = [Presence(*entry) for entry in entries]
     try:
@@ -68,7 +68,10 @@ def connect(store: Store, ranks: Sequence[int], settings: Settings) -> Links:
     try:
         listeners = [Listener(*e) for e in store.gather("ports", ranks, listener, seconds)[1]]
         if len(listeners) != len(ranks):
-            raise RankLostError("the store lists other ranks than the job has; use another port")
+            raise RankLostError(
+                "the ranks that registered at MASTER_ADDR:MASTER_PORT are not this job's, so "
+                "another job may be using that port; choose another MASTER_PORT"
+            )
         peers = [_endpoint(own, *each) for each in zip(ranks, everyone, listeners, strict=True)]
         _refuse_public_links(ranks, everyone, listeners, store.rank)
         mesh.connect(job, position, peers, seconds)
@@ -95,8 +98,8 @@ def _refuse_public_links(
     if public and lacking:
         raise HorosignError(
             f"this job would run over the public address {public[0]}, and rank {lacking[0]} has no "
-            f"secret, so anyone on the way could read it or join in; set {SECRET} to one long "
-            "random text on all hosts"
+            f"secret, so anyone on the way could read it or join in; set {SECRET} to the same long "
+            "random string on all hosts"
         )
 
 
@@ -123,8 +126,8 @@ def listening_address(own: Presence, everyone: Sequence[Presence], interface: st
         if source and not addresses.is_loopback(source):
             return source
     raise HorosignError(
-        "the way to the store does not show which of its interfaces reaches the other hosts; name "
-        "that in HOROSIGN_INTERFACE"
+        "the route to MASTER_ADDR does not show which of its network interfaces reaches the other "
+        "hosts; name that interface in HOROSIGN_INTERFACE"
     )
 
 
@@ -177,7 +180,7 @@ def _endpoint(own: Presence, rank: int, theirs: Presence, listener: Listener) ->
     host, port = listener[:2] if theirs.network == own.network else listener[2:4]
     if addresses.parsed(host) is None or not port.isdecimal() or not 0 < int(port) < 1 << 16:
         raise RankLostError(
-            f"the store gives {host!r} and {port!r} as the address and port of {who}; see who else "
-            "writes to MASTER_PORT"
+            f"the store gives {host!r} and {port!r} as the address and port of {who}, which is not "
+            "valid; check that no other program uses MASTER_PORT"
         )
     return Endpoint(host, int(port))

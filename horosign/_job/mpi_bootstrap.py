@@ -94,8 +94,9 @@ class _LiteralReader(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> NoReturn:
         raise HorosignError(
-            f"a rank sent {module}.{name} to init(), which takes only numbers and strings; see "
-            "that all ranks call init() at the same point, with process sets of Python's integers"
+            f"a rank sent {module}.{name} to init(), which takes only numbers and strings; make "
+            "sure that all ranks call init() at the same point, and list the ranks of process sets "
+            "as Python ints"
         )
 
 

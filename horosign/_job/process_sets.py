@@ -118,7 +118,10 @@ def register_at_init(group: Group, given: Sequence[ProcessSet]) -> None:
     lists = [[None if is_comm else ranks for is_comm, ranks in theirs] for theirs in everyones]
     for rank, theirs in enumerate(lists):
         if theirs != lists[0]:
-            raise MismatchError(f"rank {rank} gave init() other process_sets than rank 0 did")
+            raise MismatchError(
+                f"rank {rank} gave init() other process_sets than rank 0 did; pass the same list "
+                "on every rank"
+            )
     global_process_set._register(0, range(group.size), group.rank)
     for index, process_set in enumerate(process_sets):
         if process_set.mpi_comm is None:
@@ -127,7 +130,10 @@ def register_at_init(group: Group, given: Sequence[ProcessSet]) -> None:
         # A split communicator stands for another set on each side of the split.
         sides = sorted({theirs[index][1] for theirs in everyones} - {()})
         if not sides or min(sides)[0] < 0:
-            raise ValueError(f"process set {index} has a communicator with ranks outside the job")
+            raise ValueError(
+                f"process set {index} has a communicator with ranks outside the job; make it from "
+                "the communicator that init() was given"
+            )
         own = everyones[group.rank][index][1] or sides[0]
         process_set._sides = [process_set if side == own else ProcessSet(side) for side in sides]
         for side, holder in zip(sides, process_set._sides, strict=True):
@@ -168,7 +174,9 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """Unregister a set; False for the global set or an unregistered one. All ranks call it."""
     current()
     if not isinstance(process_set, ProcessSet):
-        raise ValueError(f"{process_set!r} is no ProcessSet; pass what add_process_set() returned")
+        raise ValueError(
+            f"{process_set!r} is not a ProcessSet; pass what add_process_set() returned"
+        )
     if not process_set.process_set_id:
         return False
     # The sides of a split communicator go together, so that ids stay equal on all ranks.

@@ -57,9 +57,10 @@ class Membership:
         """Exclude this rank, which messages call `who`, unless its `part` may go on."""
         if not has_quorum(part, rivals):
             self.exclude(
-                f"{who} has lost {', '.join(map(name, rivals))}, and cannot tell a death there "
-                f"from a cut network; {HOPELESS} here, as only a majority may, or the half that "
-                f"has rank 0, and this part has {len(part)} of {len(part) + len(rivals)} ranks. "
-                "See whether the others still train; if not, start the job again from its "
-                "checkpoint, as --max-restarts does"
+                f"{who} has lost {', '.join(map(name, rivals))}, and cannot tell whether they died "
+                f"or the network was cut; {HOPELESS} here, because this part has {len(part)} of "
+                f"{len(part) + len(rivals)} ranks. Only a majority may continue, or in a tie the "
+                "half that has rank 0, so that two parts never train separately. Check whether the "
+                "other ranks are still training. If not, start the job again from its checkpoint, "
+                "as --max-restarts does"
             )

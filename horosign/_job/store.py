@@ -77,7 +77,9 @@ class Store:
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             absent = (
-                f", while {_listed(rendezvous.absent)} had not come" if rendezvous.absent else ""
+                f", while it was waiting for {_listed(rendezvous.absent)}"
+                if rendezvous.absent
+                else ""
             )
             raise RankLostError(
                 f"rank {self.rank} lost {self._name}{absent}; look at the log of that host. The "
@@ -85,7 +87,7 @@ class Store:
             ) from None
         if entries is None:
             raise RankLostError(
-                f"{_listed(rendezvous.absent or ranks[:1])} did not come to {self._name} within "
+                f"{_listed(rendezvous.absent or ranks[:1])} did not connect to {self._name} within "
                 f"{seconds:g} s (HOROSIGN_TIMEOUT_SECONDS). Every rank must call init(), with a "
                 "RANK of its own and the same WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
             )
@@ -109,7 +111,7 @@ class Store:
             raise RankLostError(
                 f"rank {self.rank} could not reach {self._name} within {seconds:g} s "
                 f"(HOROSIGN_TIMEOUT_SECONDS): {cause}. Check that it has started, that MASTER_ADDR "
-                "and MASTER_PORT are its, and that a firewall lets that port through"
+                "and MASTER_PORT point to it, and that a firewall lets that port through"
             ) from None
         self.source = source
 

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 _NO_COMMUNICATORS = (
-    "this job runs over ZeroMQ, where an mpi4py communicator says nothing of its ranks; pass a "
-    "list of ranks, or start the job with horosignrun"
+    "this job runs over ZeroMQ, so an mpi4py communicator cannot be used to choose its ranks; pass "
+    "a list of ranks, or start the job with horosignrun"
 )
 _REVOKED = b""  # No JSON text is empty.
 
@@ -148,8 +148,9 @@ class ZmqGroup:
         if self._own in gone:
             roll_call.stay_out()
             membership.exclude(
-                f"the connection between {self._who(self._own)} and another rank broke, and the "
-                "rest may go on without either; check the network"
+                f"the connection between {self._who(self._own)} and another rank broke, so this "
+                "rank stops, and the remaining ranks may go on without the two; check the network "
+                "between them"
             )
         part = [member for member in self._members if member not in gone]
         present, rivals = roll_call.count(part, deadline)
@@ -190,9 +191,9 @@ class ZmqGroup:
         text = self._mesh.receive(member, topic, max(deadline - time.monotonic(), 0))
         if text is None:
             raise RankLostError(
-                f"{self._who(member)} does not answer: it has not come within {self._seconds:g} s "
-                "(HOROSIGN_TIMEOUT_SECONDS) to start the engine; see whether it is frozen or cut "
-                "off, or has left out an init()"
+                f"{self._who(member)} does not answer: it has not reached this init() within "
+                f"{self._seconds:g} s (HOROSIGN_TIMEOUT_SECONDS); check whether it is frozen or "
+                "cut off, or has skipped a call of init()"
             )
         return text
 

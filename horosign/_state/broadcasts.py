@@ -119,8 +119,9 @@ def _keep_own_momentum(optimizer: SignOptimizerBase, state_dict: dict[str, Any])
         own = optimizer.state.get(parameter, {})
         if HELD in roots and "step" not in own:
             raise ValueError(
-                'under voters="hosts" the root has only its share of that, and this rank has '
-                "none; use hs.load_checkpoint, or broadcast before the first step"
+                'under voters="hosts" the root rank holds only a shard of the optimizer state, and '
+                "this rank has no state yet; use hs.load_checkpoint, or broadcast before the first "
+                "step"
             )
         if HELD in roots or own.get("step") == roots.get("step"):
             if HELD in roots or HELD in own:

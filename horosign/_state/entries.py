@@ -184,7 +184,10 @@ class Entries:
                 elif len(self._owners) == 1:
                     loads[label] = _placed_like(self.values[label], value)
                 else:
-                    raise ValueError(f"{len(self._owners)} modules fit this state_dict; {_BY_HAND}")
+                    raise ValueError(
+                        f"{len(self._owners)} modules fit this state_dict, so horosign cannot tell "
+                        f"which one to load it into; {_BY_HAND}"
+                    )
         if loads:
             self._loaded = {self._keys[label]: value for label, value in loads.items()}
             with blaming(f"the module cannot load the root's {', '.join(loads)}"):
@@ -205,7 +208,10 @@ class Entries:
         is_tensor = isinstance(own, torch.Tensor) and isinstance(value, torch.Tensor)
         aliases = self._aliases(own) if is_tensor else []
         if not is_tensor or (self._is_state_dict and not (tensors.is_dense(own) or aliases)):
-            raise ValueError(f"it is a copy, and no module was found that it is from; {_BY_HAND}")
+            raise ValueError(
+                "it is a copy of a module's state, and horosign cannot find that module to update "
+                f"it; {_BY_HAND}"
+            )
         for target in (own, *aliases):
             tensors.assign(target, value)
 

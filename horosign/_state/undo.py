@@ -105,7 +105,7 @@ def undo_for(thing: Any, untouched: Collection[str] = ()) -> Undo:
         if failure is not None and fingerprint(get_state(thing)) != fingerprint(before()):
             raise HorosignError(
                 f"a {type(thing).__name__} could not be put back as it was, because it refuses its "
-                f"own state_dict(): {failure}; build it again"
+                f"own state_dict(): {failure}; create that object again before using it"
             ) from failure
 
     return undo

@@ -65,7 +65,7 @@ def _entry(host: re.Match[str], settings: list[str]) -> _Entry:
     for setting in settings:
         word, _, value = setting.partition("=")
         if not (key := _key(word)):
-            known = f"{word[:80]!r} is none of slots, max_slots, username and port"
+            known = f"{word[:80]!r} is not a known key; use slots, max_slots, username or port"
             raise _unreadable(" ".join([host[0], *settings]), known)
         if key in values:
             raise ValueError(f"{host['name']} is given its {key} twice; keep one")

@@ -194,7 +194,7 @@ class Outcome:
             if self.left < least:
                 why = f"too few ranks are left for --min-np {least}"
             elif not self.joined:
-                why = "--min-np cannot cover a rank that is lost before init()"
+                why = "--min-np only lets the job go on without ranks that are lost after init()"
             else:
                 why = "the other ranks could not go on"
             return JobFailed(f"{why}\n{cause}", cause.status)

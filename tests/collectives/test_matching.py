@@ -170,7 +170,7 @@ def test_bad_process_sets_are_refused(device):
             hvd.add_process_set(ranks)
     with pytest.raises(ValueError, match=r"init\(process_sets"):
         hvd.add_process_set(hvd.ProcessSet(MPI.COMM_SELF))
-    with pytest.raises(ValueError, match="no ProcessSet"):
+    with pytest.raises(ValueError, match="not a ProcessSet"):
         hvd.remove_process_set([1])
     with pytest.raises(hvd.MismatchError, match="same sets in one order"):
         hvd.add_process_set([hvd.rank()])

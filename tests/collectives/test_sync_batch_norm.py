@@ -93,7 +93,7 @@ def test_bad_batches_are_refused_and_leave_the_statistics(device):
     for shape, cause in [
         ((CHANNELS,), "at least 2 dimensions"),
         ((2, CHANNELS + 1), f"the second of size {CHANNELS}"),
-        ((int(hvd.rank() == 0), CHANNELS), "it needs 2"),
+        ((int(hvd.rank() == 0), CHANNELS), "it needs at least 2"),
     ]:
         with pytest.raises(ValueError, match=cause):
             layer(torch.ones(shape, device=device))

@@ -67,7 +67,7 @@ class Network:
         for number in numbers:
             self.ranks[number].says(f"among {list(numbers)}")
 
-    def stop(self, numbers, cause="cannot tell a death there from a cut network"):
+    def stop(self, numbers, cause="cannot tell whether they died or the network was cut"):
         for number in numbers:
             assert cause in self.ranks[number].fails()
 
@@ -137,7 +137,7 @@ def test_no_part_of_three_goes_on_without_a_majority(network):
 def test_ranks_that_reach_both_ends_of_a_broken_link_go_on_without_them(network):
     network.start(range(3))
     network.cut([0], [1])
-    network.stop([0, 1], "go on without either")
+    network.stop([0, 1], "go on without the two")
     network.finish([2])
 
 

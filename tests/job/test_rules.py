@@ -141,7 +141,7 @@ def test_two_living_ranks_whose_connection_has_broken_are_both_dropped(size):
         try:
             return group.regroup(drops_dead=True, is_broken=False)[1]
         except HorosignError as error:
-            assert "go on without either" in str(error)
+            assert "go on without the two" in str(error)
             return None
 
     with ThreadPoolExecutor(size) as pool:

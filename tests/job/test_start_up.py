@@ -216,10 +216,10 @@ def test_ranks_that_count_differently_say_so(job):
 def test_a_rank_that_never_comes_is_named_by_the_others(job):
     second = job.rank(SUM, 1, 3)
     first = job.rank(SUM, 0, 3, HOROSIGN_TIMEOUT_SECONDS=3)
-    assert f"rank 2 did not come to the store that rank 0 serves at 127.0.0.1:{job.port}" in (
+    assert f"rank 2 did not connect to the store that rank 0 serves at 127.0.0.1:{job.port}" in (
         first.fails()
     )
-    assert "while rank 2 had not come" in second.fails()
+    assert "while it was waiting for rank 2" in second.fails()
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])

@@ -218,4 +218,6 @@ from mpi4py import MPI
 import time; time.sleep(100)"""
     done = jobs.run_script(source, 2, flags=["--min-np", 1], timeout=30)
     why, cause = done.stderr.splitlines()[-2:]
-    assert done.returncode == 1 and "before init()" in why and "No module named 'no_such'" in cause
+    assert (
+        done.returncode == 1 and "lost after init()" in why and "No module named 'no_such'" in cause
+    )

@@ -170,7 +170,7 @@ def test_extra_state_without_one_module_to_take_it_is_refused_only_if_it_differs
 def test_only_the_scan_of_the_heap_leads_from_a_state_dict_to_its_module(monkeypatch):
     model = holding()
     model.extra = Extra(hs.rank())
-    with monkeypatch.context() as patch, pytest.raises(ValueError, match="no module was found"):
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="cannot find that module"):
         patch.setattr(gc, "get_objects", list)
         hs.broadcast_parameters(model.state_dict(), 0)
     hs.broadcast_parameters(model.state_dict(), 0)

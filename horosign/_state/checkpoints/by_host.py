@@ -98,7 +98,9 @@ def _write(call: CheckpointCall, own: Part, shards: sharded.Tensors, part: Path)
     with call.together():
         files = folder.files_in(part)
         if missing := {f"rank-{n}.pt" for n in range(ranks)} - set(files):
-            raise ValueError(f"'{part}' lacks {min(missing)}; give a host's ranks the same path")
+            raise ValueError(
+                f"'{part}' lacks {min(missing)}; pass the same path on all ranks of a host"
+            )
         checksums = {name: folder.checksum(part / name) for name in files[place::ranks]}
     checksums = {name: n for own in _share_in_host(call, checksums) for name, n in own.items()}
     with call.together():

@@ -62,7 +62,13 @@ class CheckpointCall(Call):
                     f"{name}= has no load_state_dict(); plain values are returned instead"
                 )
             if name not in saved:
-                raise ValueError(f"it has no {name}=, only {sorted(saved)}; use the same keywords")
+                raise ValueError(
+                    f"it has no {name}=, only {sorted(saved)}; pass the keywords that were passed "
+                    "to hs.save_checkpoint"
+                )
             if saved[name] != kind:
-                raise ValueError(f"its {name}= is {saved[name]}, not {kind}; build what was saved")
+                raise ValueError(
+                    f"its {name}= is {saved[name]}, not {kind}; pass the same kind of object that "
+                    "was saved"
+                )
         return [name for name, kind in saved.items() if name in self.kinds or kind == VALUE]

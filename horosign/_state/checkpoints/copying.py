@@ -34,7 +34,8 @@ def inside(folder: Path, name: str) -> Path:
     """For a `name` that a peer or a file has given."""
     if (given := PurePath(name)).is_absolute() or ".." in given.parts or not given.parts:
         raise ValueError(
-            f"it names the file '{name}', which is not in '{folder}'; use the original"
+            f"it names the file '{name}', which is not in '{folder}', so it seems to have been "
+            "edited; use an unmodified copy of the checkpoint"
         )
     return folder / name
 

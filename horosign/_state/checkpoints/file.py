@@ -88,8 +88,8 @@ def check_whole(path: Path) -> None:
 
 def _foreign(path: Path) -> ValueError:
     return ValueError(
-        f"hs.save_checkpoint did not write it, so use the original of '{path}', or open a file of "
-        "torch.save with torch.load"
+        f"hs.save_checkpoint did not write it. If '{path}' comes from torch.save, open it with "
+        "torch.load; if it was edited, use an unmodified copy"
     )
 
 
@@ -132,7 +132,7 @@ def read(path: Path) -> tuple[dict[str, Any], list[Part]]:
         and all(part["state"].keys() == kinds.keys() for part in parts)
     ):
         raise ValueError(
-            f"parts of it are missing for format version {version}, as if it was edited; use the "
-            "original"
+            f"parts of it are missing for format version {version}, as if it was edited; use an "
+            "unmodified copy of the checkpoint"
         )
     return kinds, parts

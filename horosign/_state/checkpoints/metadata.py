@@ -80,5 +80,5 @@ def read(part: Path) -> Any:
         except Exception as error:
             raise ValueError(
                 f"'{path}' is not an index of tensors that hs.save_checkpoint has written "
-                f"({type(error).__name__}: {error}); use the original"
+                f"({type(error).__name__}: {error}); use an unmodified copy of the checkpoint"
             ) from error

@@ -36,7 +36,8 @@ def is_resized(call: Call, where: object, *, same_shape: bool, own_part: bool) -
     if all(shapes) and not all(parts):
         _log.warn(
             f"not every host has its own part of '{where}', so the run goes on from the saved "
-            "weights, but not with the bits of an unbroken one; start the hosts in their old order"
+            "weights, but will not match an uninterrupted run bit for bit; to resume exactly, "
+            "start the hosts in their old order"
         )
     return not (all(shapes) and all(parts))
 
@@ -90,7 +91,7 @@ def resume(
             with blaming(f"its {saved.name} does not fit"):
                 _load_state(saved)
         for saved in wrapped:
-            with blaming(f"what the ranks share of its {saved.name} does not fit"):
+            with blaming(f"the state that all ranks share in its {saved.name} does not fit"):
                 keeps_carry = saved.same_voters and not is_resized
                 handle = Handle(cast(Wrapper, saved.optimizer))
                 handle.load_shared_state(saved.shared, same_voters=keeps_carry)
@@ -128,8 +129,8 @@ def ensure_one_state(optimizer: Wrapper, failure: str) -> None:
     if not any(said.content for said in call.share(differs)):
         return
     _log.say(
-        f"the ranks have saved different states of {type(optimizer).__name__}, which now steps on "
-        f"one gradient, so all go on from that of rank {call.members.ranks[0]}",
+        f"the ranks have saved different states of {type(optimizer).__name__}, but it now needs "
+        f"the same state on every rank, so all go on from that of rank {call.members.ranks[0]}",
         call.members,
     )
     send_optimizer_state(call, optimizer, peers.ranks[0], among, keeps_momentum=False)

@@ -107,7 +107,9 @@ def find(call: CheckpointCall) -> Found | int:
                 file.check_whole(call.path)  # For the cause, as the system words it.
         return 0
     if failures:
-        _log.warn(f"{failures[0]}. The run goes on from the newest whole one that a rank has")
+        _log.warn(
+            f"{failures[0]}. The run goes on from the newest complete checkpoint that any rank has"
+        )
     elif isinstance(chosen, int) and chosen and (0 not in files or files[0].number < number):
         _log.say(f"rank {chosen} on {call.session.hosts[chosen]} has the newest '{call.path}'")
     numbering.note(number)

@@ -102,7 +102,8 @@ def cut(things: Mapping[str, Any], own: Part, part: Path | None, is_sharded: boo
     if wanted:
         if part is None:
             raise ValueError(
-                "it lists sharded tensors, which only a folder holds; use the original"
+                "it lists sharded tensors, but it is a single file and sharded checkpoints are "
+                "folders; use an unmodified copy of the checkpoint"
             )
         with _library() as dcp:
             reader, index = dcp.FileSystemReader(str(part)), metadata.read(part)

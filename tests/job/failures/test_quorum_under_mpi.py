@@ -41,4 +41,7 @@ def test_half_goes_on_without_rank_0_only_if_its_death_is_certain(fault, slots, 
     if survivors:
         assert done.returncode == 0 and f"ended among {survivors}" in done.stdout, done.stderr
     else:
-        assert done.returncode and "cannot tell a death there from a cut network" in done.stderr
+        assert (
+            done.returncode
+            and "cannot tell whether they died or the network was cut" in done.stderr
+        )
