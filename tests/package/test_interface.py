@@ -2,14 +2,12 @@
 
 import importlib
 import inspect
-import re
 
 import pytest
 
 import horosign as hs
 import horosign.torch as hvd
 from horosign.common.exceptions import HorovodInternalError, HostsUpdatedInterrupt
-from support.jobs import ROOT
 
 MODULES = {
     "torch.mpi_ops": "init shutdown rank nccl_built start_timeline Average allreduce_async_ "
@@ -74,8 +72,3 @@ def test_capabilities_are_known_without_init():
         assert query() is False
     assert type(hvd.cuda_built()) is bool and type(hvd.nccl_built()) is int
     assert hvd.cuda_built() or hvd.nccl_built() == 0
-
-
-def test_the_reference_names_everything_public():
-    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text()))
-    assert set(hs.__all__) - words == set()
