@@ -192,7 +192,7 @@ def _count_requests(seconds: float, steps: int) -> list[list[str]]:
     with _server() as server:
         joined = [_join(model, _with_noise(model), f"{server.url}/bill") for model in models]
         # Requests are no part of the public interface.
-        counts = [swarm._site._store.counts for swarm, _ in joined if swarm._site]
+        counts = [own.store.counts for swarm, _ in joined if (own := swarm._participant.site)]
         for number in range(steps + 8):
             if number == 8:
                 before, began = [own.copy() for own in counts], time.monotonic()

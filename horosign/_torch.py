@@ -308,6 +308,10 @@ class Scaling:
             del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
             raise
 
+    @property
+    def scale(self) -> torch.Tensor:
+        return self._scaler._scale  # type: ignore[no-any-return]
+
     def unscale(self) -> None:
         if self._is_scaled:
             self._is_scaled = False

@@ -19,7 +19,9 @@ from torch.utils.data import DataLoader
 from horosign._frameworks import private, startup
 from horosign._frameworks.accelerate import loaders, saves
 from horosign._frameworks.accelerate.startup import install, require_supported
+from horosign._frameworks.accelerate.swarm import PreparedLoader
 from horosign._frameworks.learner import Learner, take_options
+from horosign._swarm.loader import Loader
 from horosign._torch import setting
 from horosign._training.handle import Handle, after_training_loss
 
@@ -51,8 +53,9 @@ class Accelerator(accelerate.Accelerator):
     >>> model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 
     It calls `hs.init()`. `prepare` wraps optimizers, and broadcasts models instead of wrapping
-    them in DDP. Every rank calls `save_state` and `load_state`. Raises `ValueError` for DeepSpeed
-    and FSDP. docs/frameworks.md has the rest.
+    them in DDP. Under `hs.Swarm`, the training loader is a `swarm.loader`. Every rank calls
+    `save_state` and `load_state`. Raises `ValueError` for DeepSpeed and FSDP.
+    docs/frameworks.md has the rest.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -75,6 +78,7 @@ class Accelerator(accelerate.Accelerator):
         startup.require_same_job("Accelerate", self.process_index, self.num_processes)
         self._learner = Learner(options)
         self._holds_out = False  # Whether a stream that is prepared now is one to evaluate on.
+        self._prepares_loaders = True
         self._gathers_alone = self._is_trainers = self._hears_sigterm = False
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
@@ -115,6 +119,10 @@ class Accelerator(accelerate.Accelerator):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        if isinstance(data_loader, PreparedLoader) or not self._prepares_loaders:
+            return data_loader
+        if isinstance(data_loader, Loader):
+            return PreparedLoader(self, data_loader, device_placement)
         if loaders.needs_stream(self, data_loader):
             prepared = loaders.prepare_stream(self, data_loader, self._holds_out, device_placement)
         else:
@@ -122,8 +130,10 @@ class Accelerator(accelerate.Accelerator):
         loaders.Hooks(self._learner, prepared, self._is_trainers)
         return prepared
 
-    def skip_first_batches(self, *args: Any, **kwargs: Any) -> Any:
-        loader = super().skip_first_batches(*args, **kwargs)
+    def skip_first_batches(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataloader, PreparedLoader):  # It has only the batches that are not done.
+            return dataloader
+        loader = super().skip_first_batches(dataloader, *args, **kwargs)
         if isinstance(loader, accelerate.data_loader.DataLoaderStateMixin):
             loaders.Hooks(self._learner, loader, self._is_trainers)
         return loader
@@ -200,6 +210,7 @@ class Accelerator(accelerate.Accelerator):
         super().wait_for_everyone()
 
     def end_training(self) -> None:
+        self._learner.sync.leave_swarms()
         self._learner.sync.synchronize("end_training()", is_strict=False)
         super().end_training()
 

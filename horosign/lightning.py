@@ -24,6 +24,7 @@ from horosign._frameworks.data import uneven
 from horosign._frameworks.learner import Learner, take_options
 from horosign._frameworks.lightning import loops, saves
 from horosign._frameworks.lightning.logs import StepLogs
+from horosign._frameworks.lightning.swarm import Epochs
 from horosign._job import lifecycle
 from horosign._job.reports import digest
 from horosign._torch import setting
@@ -73,6 +74,8 @@ class _FirstCallback(Callback):
     def on_train_batch_end(self, trainer: Any, *_: object) -> None:
         trainer.strategy._step_logs.after_batch(trainer, trainer.strategy._may_be_uneven)
         trainer.strategy._log_metrics(trainer, least_steps=trainer.log_every_n_steps)
+        if trainer.strategy._epochs:
+            trainer.strategy._epochs.after_batch()
 
     def on_train_epoch_start(self, trainer: Any, _: object) -> None:
         averagers = (own for own in trainer.callbacks if isinstance(own, StochasticWeightAveraging))
@@ -89,6 +92,7 @@ class _FirstCallback(Callback):
         trainer.strategy._learner.sync.synchronize("an evaluation")
 
     def on_train_end(self, trainer: Any, _: object) -> None:
+        trainer.strategy._learner.sync.leave_swarms()
         trainer.strategy._learner.sync.synchronize("the end of training")
         loops.act_on_signals(trainer)
         trainer.strategy._synchronize_averages()
@@ -102,6 +106,7 @@ class HorosignStrategy(DDPStrategy):
 
     It calls `hs.init()`, wraps the optimizers of `configure_optimizers`, and broadcasts the module
     instead of wrapping it in DDP. Once this module is imported, `strategy="horosign"` works too.
+    Under `hs.Swarm`, the training loader is a `swarm.loader`.
     docs/frameworks.md has the rest.
     """
 
@@ -123,6 +128,7 @@ class HorosignStrategy(DDPStrategy):
         self._step_logged = 0
         self._step_logs = StepLogs(self._learner)
         self._may_be_uneven = False  # Whether ranks may end an epoch at different steps.
+        self._epochs: Epochs | None = None  # Under a swarm.
 
     @property
     def root_device(self) -> torch.device:
@@ -154,6 +160,8 @@ class HorosignStrategy(DDPStrategy):
             self._step_logs = StepLogs(self._learner)
             self._learner.sync.is_idle = True
             super().setup(trainer)
+            swarm = self._learner.swarm
+            self._epochs = None if swarm is None else Epochs(trainer, swarm)
         else:  # DDP's would broadcast every weight.
             Strategy.setup(self, trainer)
 
@@ -195,6 +203,8 @@ class HorosignStrategy(DDPStrategy):
 
     def on_train_batch_start(self, *_: Any, **__: Any) -> None:
         self._learner.sync.before_forward()
+        if self._epochs:
+            self._epochs.before_batch()
 
     def on_train_end(self) -> None:
         self._saves.follow_removals()
@@ -228,6 +238,8 @@ class HorosignStrategy(DDPStrategy):
         return all(Handle(own).allows_unequal_steps for own in self._learner.optimizers)
 
     def process_dataloader(self, dataloader: object) -> object:
+        if self._epochs and self.lightning_module.trainer.training:
+            return self._epochs.over(dataloader)
         is_stream = isinstance(getattr(dataloader, "dataset", None), IterableDataset)
         is_shared = self.lightning_module.trainer.training and self.world_size > 1
         if is_stream and is_shared and not self._may_stop_early():

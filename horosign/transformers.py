@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 import transformers.trainer
+from accelerate.optimizer import AcceleratedOptimizer
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from horosign import _log
@@ -20,9 +21,12 @@ from horosign._frameworks.learner import take_options
 from horosign._frameworks.saves.resume import resume_from_folder
 from horosign._frameworks.trainer import saves
 from horosign._frameworks.trainer.loss import LoggedLoss
-from horosign._frameworks.trainer.optimizer import class_and_kwargs, split_muon
+from horosign._frameworks.trainer.optimizer import class_and_kwargs, require_no_other, split_muon
+from horosign._frameworks.trainer.swarm import Flow
 from horosign._job import queries
+from horosign._swarm.participant import Participant
 from horosign._torch import setting
+from horosign._training.handle import Handle
 from horosign.accelerate import Accelerator
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -66,8 +70,9 @@ class TrainerMixin:
     >>> Tuner(model, args, train_dataset=dataset, schedule=hs.Local(16)).train()
 
     It takes `DistributedOptimizer`'s keywords too, and calls `hs.init()`. Where the arguments name
-    AdamW, it makes a `SignAdamW`, except under `Local` or an `op` that does not vote. It keeps any
-    other optimizer. Raises `ValueError` for DeepSpeed and FSDP. docs/frameworks.md has the rest.
+    AdamW, it makes a `SignAdamW`, except under `Local`, `Swarm` or an `op` that does not vote. With
+    `muon=True` it makes a `SignMuon` or a `Muon` in the same way. It keeps any other optimizer.
+    Raises `ValueError` for DeepSpeed and FSDP. docs/frameworks.md has the rest.
     """
 
     accelerator: Accelerator
@@ -87,14 +92,17 @@ class TrainerMixin:
         if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
             raise TypeError(f"list TrainerMixin first among the bases of {cls.__name__}")
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._horosign_options, self._logged_loss = take_options(kwargs), LoggedLoss()
+    def __init__(self, *args: Any, muon: bool = False, **kwargs: Any) -> None:
+        self._horosign_options, self._makes_muon = take_options(kwargs), muon
         startup.join()
+        self._logged_loss = LoggedLoss()
         # A subclass reads them before Trainer does, as TRL to choose the model's device_map.
         for given in (*args, *kwargs.values()):
             if isinstance(given, transformers.TrainingArguments):
                 _look_again(given)
         super().__init__(*args, **kwargs)
+        if muon:
+            require_no_other(self)
         self._step_saved: int | None = None
         self._is_preempted = False
         self._jit_manager: Any = None
@@ -126,7 +134,7 @@ class TrainerMixin:
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         is_new = self.optimizer is None
-        chosen = class_and_kwargs(self, self._horosign_options)
+        chosen = class_and_kwargs(self, self._horosign_options, self._makes_muon)
         with setting(self, "optimizer_cls_and_kwargs", chosen):
             optimizer = self._stock.create_optimizer(*args, **kwargs)
         if is_new:
@@ -142,13 +150,37 @@ class TrainerMixin:
             return self._stock.get_test_dataloader(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        is_site = self._swarm is not None
+        if is_site and resume_from_checkpoint is True and not saves.has_any(self.args.output_dir):
+            resume_from_checkpoint = None  # The run itself is in the store.
         resume_from_checkpoint = saves.find(self.args.output_dir, resume_from_checkpoint)
         self._step_saved, self._is_preempted = None, False
         if self._jit_manager is not None:  # The end of an earlier run has removed the handler.
             signal.signal(signal.SIGTERM, self._note_signal)
-        self._resumes_from, self._logged_loss = resume_from_checkpoint, LoggedLoss()
+        self._resumes_from, self._logged_loss = resume_from_checkpoint, LoggedLoss(is_site)
         with self._logged_loss.watching(self):
             return self._stock.train(resume_from_checkpoint, *args, **kwargs)
+
+    @property
+    def _swarm(self) -> Participant | None:
+        handle = Handle.of(self.optimizer)
+        return handle.swarm if handle else self.accelerator._learner.swarm
+
+    def _inner_training_loop(self, batch_size: int | None = None, *args: Any, **kwargs: Any) -> Any:
+        if (swarm := self._swarm) is None:
+            return self._stock._inner_training_loop(batch_size, *args, **kwargs)
+        # The site joins first, because the run decides the number of steps and where they begin.
+        learner = self.accelerator._learner
+        learner.add(self.model)
+        self.create_optimizer()
+        is_prepared = isinstance(self.optimizer, AcceleratedOptimizer)  # By an earlier train().
+        self.optimizer = learner.wrap(self.optimizer.optimizer if is_prepared else self.optimizer)
+        if kwargs.get("resume_from_checkpoint") is None:
+            kwargs["resume_from_checkpoint"] = saves.last_of_run(
+                self.args.output_dir, self.optimizer
+            )
+        with Flow(self, swarm).in_charge():
+            return self._stock._inner_training_loop(batch_size, *args, **kwargs)
 
     # These keep a step from waiting for other ranks' counts and metrics.
 
@@ -229,6 +261,7 @@ class TrainerMixin:
         return output if stream is None else output._replace(num_samples=stream.samples)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self.accelerator._learner.sync.leave_swarms()
         self._synchronize("the end of training")
         self._stop_if_preempted()
         with setting(self, "_train_loss", self._logged_loss.finish(self)):

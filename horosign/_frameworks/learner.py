@@ -16,6 +16,8 @@ from horosign._job import queries
 from horosign._job.process_sets import global_process_set
 from horosign._state.broadcasts import broadcast_parameters
 from horosign._state.optimizers import parameters_of
+from horosign._swarm.participant import Participant
+from horosign._swarm.swarm import Swarm
 from horosign._training.handle import DistributedOptimizer, Handle, Wrapper
 from horosign.optim._base import SignOptimizerBase
 
@@ -73,6 +75,7 @@ class Learner:
             votes = signs if op is None else op == MajorityVote
             # Clipping spoils an early ballot, but not the mean that a host takes before its own.
             is_shared = self.options.get("voters") == "hosts" and queries.local_size() > 1
+            is_shared |= self.swarm is not None
             options = {"overlap": is_shared or not (votes and self.clips), **self.options}
             optimizer = DistributedOptimizer(optimizer, self._names(optimizer), **options)
             has_options = any(value is not None for value in self.options.values())
@@ -99,9 +102,18 @@ class Learner:
         return bool(self.sync.schedules)
 
     @property
+    def swarm(self) -> Participant | None:
+        """It may not have joined its run yet."""
+        chosen = self.options.get("schedule")
+        if isinstance(chosen, Swarm):
+            return chosen._participant
+        return next(iter(self.sync.swarms), None)
+
+    @property
     def is_dense(self) -> bool:
         """Whether each step sends whole gradients, beside which a gathered number costs nothing."""
-        return not self.has_schedule and all(own.op != MajorityVote for own in self.optimizers)
+        averages = (own.op != MajorityVote or Handle(own).swarm for own in self.optimizers)
+        return not self.has_schedule and all(averages)
 
     @property
     def is_by_host(self) -> bool:

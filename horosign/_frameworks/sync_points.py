@@ -2,6 +2,9 @@
 
 At each, a rank flushes and then says why it has come. The flush is first since it alone lets a rank
 wait while others still step, and so ranks may find that they have come for different reasons.
+
+A site of a swarm waits for no other site. Its model holds the run's shared weights from a sync
+point until training goes on.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ from horosign._job import queries, session
 from horosign._job.reports import Report, digest, share
 from horosign._state.broadcasts import broadcast_parameters
 from horosign._state.optimizers import parameters_of
+from horosign._swarm.participant import Participant
 from horosign._training.handle import OWN_GRADIENTS, Handle, Wrapper
 
 _ON_EVERY_RANK = (
@@ -75,6 +79,20 @@ class SyncPoints:
     def schedules(self) -> list[Handle]:
         return [own for own in map(Handle, self._optimizers) if own.has_schedule]
 
+    @property
+    def swarms(self) -> list[Participant]:
+        return [own.swarm for own in map(Handle, self._optimizers) if own.swarm is not None]
+
+    def show_shared_weights(self) -> None:
+        """Those of a swarm. One rank may call it alone."""
+        for swarm in self.swarms:
+            swarm.lend_shared_weights()
+
+    def leave_swarms(self, *, is_urgent: bool = False) -> None:
+        """Training has ended on this site, which must not keep data that others could train on."""
+        for swarm in self.swarms if session.active else ():
+            swarm.leave(is_urgent=is_urgent)
+
     def steps(self) -> int:
         return sum(Handle(own).steps for own in self._optimizers)
 
@@ -89,6 +107,7 @@ class SyncPoints:
         Unless it `is_strict`, they may differ if no step has come since the last sync point. A
         script may well change the main process's model alone once training is over.
         """
+        self.show_shared_weights()
         is_due = is_strict or self.steps() != self._steps_of_buffers
         if not ((is_due or self.schedules) and self._optimizers and session.active):
             return
@@ -108,11 +127,14 @@ class SyncPoints:
 
     def flush_if_outstanding(self, name: str) -> None:
         """With nothing outstanding, one rank may call it alone."""
+        self.show_shared_weights()
         if self._is_awaited or any(schedule.is_outstanding for schedule in self.schedules):
             self.flush(name)
 
     def before_forward(self, prepare: Callable[[], object] = lambda: None) -> None:
         """Of training. The script may have undone a swap of weights since the last sync point."""
+        for swarm in self.swarms:
+            swarm.take_back()
         if self._is_between_steps and self.schedules:
             prepare()
             self._meet("the return to training", _Kind.OPTIONAL, is_strict=False)
@@ -138,6 +160,7 @@ class SyncPoints:
             self._steps_polled = steps
             preemption.after_step()
         if preemption.steps >= preemption.due and self._meet("a stop for a signal", _Kind.STOP):
+            self.leave_swarms(is_urgent=True)
             return preemption.take()
         return set()
 

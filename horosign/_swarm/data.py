@@ -1,17 +1,17 @@
 """A site's side of sharing out the data. A place is one sample, or one shard, of one epoch.
 
 The log grants places to a site. The loader draws them, and feeds them to the script. After the next
-step they are trained on, and once a later ballot of every part has counted they are done.
+step they are trained on, and once a later ballot of every part has counted they are done. Where a
+run's length is a number of steps, the log grants those too.
 """
 
 import math
 from collections import deque
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from horosign._swarm import ranges, rules
 from horosign._swarm.ranges import Ranges
-from horosign._swarm.records import Verdict
+from horosign._swarm.records import Plan, Verdict
 
 # A site asks for this much ahead, and asks again when half is left. That outlasts a lost writer.
 _SECONDS_AHEAD, _ROUNDS_AHEAD, _BATCHES_AHEAD = 4, 4, 8
@@ -23,13 +23,23 @@ class Appetite(NamedTuple):
     batch: int = 1  # The places in one draw.
     ahead: int = 0  # The batches that its workers draw before the script gets them.
     has_shards: bool = False
+    step_samples: int = 0  # If a framework knows them.
+
+
+def _seconds_ahead(head: Verdict) -> float:
+    return max(_SECONDS_AHEAD, _ROUNDS_AHEAD * rules.PARTS * head.usual_seconds)
+
+
+def _fair_share(head: Verdict, site: int) -> float:
+    """Of what is free. Towards the end a site takes less and less, so that all run out together."""
+    return min(rules.shares(rules.active(head) | {site: head.sites[site]})[site], 1 / 2) / 2
 
 
 class Share:
     """For one stay in the run."""
 
     def __init__(self) -> None:
-        self.asked = 0
+        self.asked = self.steps_asked = 0
         self._drawn: Ranges = ()
         self._borrowed: Ranges = ()
         self._fed: Ranges = ()
@@ -53,6 +63,10 @@ class Share:
     def feed(self, places: Ranges) -> None:
         self._fed = ranges.union(self._fed, places)
 
+    def unfeed(self) -> None:
+        """The script has dropped the batches that it had been fed since its last step."""
+        self._fed = ()
+
     def stepped(self, step: int) -> None:
         if self._fed:
             self._trained.append((step, self._fed))
@@ -72,15 +86,22 @@ class Share:
         self._drawn = ranges.within(self._drawn, head.undone)
         if (member := head.sites.get(site)) is None or self.asked > member.granted:
             return
-        seconds = max(_SECONDS_AHEAD, _ROUNDS_AHEAD * rules.PARTS * head.usual_seconds)
         batch = appetite.batch
-        wanted = max(speed * seconds, _BATCHES_AHEAD * batch) + 2 * appetite.ahead * batch
+        wanted = (
+            max(speed * _seconds_ahead(head), _BATCHES_AHEAD * batch) + 2 * appetite.ahead * batch
+        )
         wanted = 1 if appetite.has_shards else wanted
         if ranges.size(self.at_hand(head, site)) < wanted / 2:
-            # Towards the end it takes less and less, so that all sites run out together.
-            share = rules.shares(rules.active(head) | {site: member})[site]
-            fair = ranges.size(head.free) * min(share, 1 / 2) / 2
+            fair = ranges.size(head.free) * _fair_share(head, site)
             self.asked += batch * max(math.ceil(min(wanted, fair) / batch), 1)
+
+    def ask_for_steps(self, head: Verdict, site: int, taken: int, step_seconds: float) -> None:
+        if (member := head.sites.get(site)) is None or self.steps_asked > member.steps_granted:
+            return
+        wanted = max(_seconds_ahead(head) / step_seconds if step_seconds else 0, _BATCHES_AHEAD)
+        wanted = min(wanted, head.free_steps * _fair_share(head, site))
+        if member.steps_granted - taken <= wanted / 2:
+            self.steps_asked = max(self.steps_asked, taken) + max(math.ceil(wanted), 1)
 
     def borrow(self, head: Verdict, site: int, count: int) -> None:
         """While the store is away, take free data unasked, from where no other site does."""
@@ -92,10 +113,10 @@ class Share:
         self._borrowed = ()
 
 
-def check_length(head: Verdict, own: Sequence[int], where: str) -> None:
-    if head.data and own and list(head.data) != list(own):
+def check_plan(head: Verdict, own: Plan | None, where: str) -> None:
+    if head.plan and own and head.plan != own:
         raise ValueError(
-            f"the run in {where} has {head.data[1]} epoch(s) over data of length {head.data[0]}, "
-            f"but this site's loader has {own[1]} over {own[0]}; give every site the same data "
-            "set and epochs, or start another run"
+            f"the run in {where} has {head.plan} over data of length {head.plan.length}, but this "
+            f"site has {own} over {own.length}; give every site the same data set and the same "
+            "number of epochs or steps, or start another run"
         )

@@ -12,15 +12,17 @@ import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
 from horosign._job.session import current
-from horosign._swarm import ranges
+from horosign._swarm import ranges, supply
 from horosign._swarm.data import Appetite
+from horosign._swarm.participant import Participant
 from horosign._swarm.ranges import Ranges
-from horosign._swarm.site import Site
+from horosign._swarm.records import Plan
 
-# Runs a call on the site's leading rank, and gives every rank its result.
-Lead = Callable[[Callable[[Site], Any]], Any]
 _OURS = ("shuffle", "sampler", "batch_sampler")
 _SHUFFLED_SAMPLES = 1000  # Of a shard, at a time.
+# A run of so many steps may end early in a stream. Sites that found no shard left would begin the
+# next epoch, with the samples that others are on, so fewer shards than this are cut up.
+_FEWEST_SHARDS = 8
 
 
 def _own_of(batch: list[Any], size: int, fills: bool, rank: int, ranks: int) -> list[Any]:
@@ -30,13 +32,15 @@ def _own_of(batch: list[Any], size: int, fills: bool, rank: int, ranks: int) -> 
 
 
 class _Shard(IterableDataset[Any]):
-    """One rank's samples of a shard, batch after batch."""
+    """One rank's samples of a shard, or of a `cut` of one, batch after batch."""
 
-    def __init__(self, samples: Any, size: int, own_of: Callable[[list[Any]], list[Any]]) -> None:
-        self._samples, self._size, self._own_of = samples, size, own_of
+    def __init__(
+        self, samples: Any, cut: range, size: int, own_of: Callable[[list[Any]], list[Any]]
+    ) -> None:
+        self._samples, self._cut, self._size, self._own_of = samples, cut, size, own_of
 
     def __iter__(self) -> Iterator[Any]:
-        samples = iter(self._samples)
+        samples = itertools.islice(self._samples, self._cut.start, None, self._cut.stop)
         while batch := list(itertools.islice(samples, self._size)):
             yield from self._own_of(batch)
 
@@ -52,7 +56,16 @@ class _Batches:
 
 
 class Loader(DataLoader[Any]):
-    def __init__(self, lead: Lead, dataset: Any, epochs: int, keywords: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        swarm: Participant,
+        dataset: Any,
+        keywords: dict[str, Any],
+        epochs: float,
+        steps: int = 0,
+        batches_a_step: int = 0,
+    ) -> None:
+        """A framework may give the run's `steps` in place of its `epochs`."""
         if keywords.pop("shuffle", True) is not True or any(key in keywords for key in _OURS):
             raise ValueError(
                 "swarm.loader shuffles the data and shares it out by itself; leave out shuffle, "
@@ -61,11 +74,9 @@ class Loader(DataLoader[Any]):
         size, fills = keywords.pop("batch_size", 1), bool(keywords.pop("drop_last", False))
         if type(size) is not int or size < 1 or keywords.get("in_order") is False:
             raise ValueError("swarm.loader needs a batch_size from 1 up, and its batches in order")
-        self._lead, self._keywords, self._size = lead, keywords, size
-        rank, self._ranks = current().rank, current().everyone.size
-        self._own_of = functools.partial(
-            _own_of, size=size, fills=fills, rank=rank, ranks=self._ranks
-        )
+        self.swarm, self._lead = swarm, swarm.lead
+        self._keywords, self._size, self._fills = keywords, size, fills
+        self._batches_a_step = batches_a_step
         is_stream = isinstance(dataset, IterableDataset)
         self._has_shards = is_stream and hasattr(dataset, "num_shards")
         if not self._has_shards and (is_stream or not hasattr(dataset, "__len__")):
@@ -73,20 +84,51 @@ class Loader(DataLoader[Any]):
                 f"swarm.loader cannot share out a {type(dataset).__name__}; pass a data set with a "
                 "length and an index, or a datasets.IterableDataset"
             )
-        self._length = dataset.num_shards if self._has_shards else len(dataset)
-        if not self._length:
+        length = dataset.num_shards if self._has_shards else len(dataset)
+        if not length:
             raise ValueError("the data set is empty; pass one with samples in it")
+        self._cuts = -(-_FEWEST_SHARDS // length) if self._has_shards and steps else 1
+        self.plan = Plan(length * self._cuts, 0 if steps else epochs, steps)
         batches = None if self._has_shards else _Batches(self._draw_samples)
         super().__init__(dataset, batch_sampler=batches, **keywords)
         # The places of the batches that the script has yet to get.
         self._drawn: deque[Ranges] = deque()
         self._batches: Iterator[Any] | None = None
         self._orders: dict[int, np.ndarray] = {}
-        batch = 1 if self._has_shards else size * self._ranks
-        ahead = self.num_workers * (self.prefetch_factor or 0)
-        appetite = Appetite(batch, ahead, self._has_shards)
-        run_id = lead(lambda site: site.share_data(self._length, epochs, appetite))
-        self._seed = int(run_id[:8], 16)
+        self._is_inside_shard = False
+        self._declared_for: object = None
+        self.step_samples = 0  # Those of the steps by which the run counts.
+        if swarm.model is not None and not swarm.has_left:  # So that a mistake shows at once.
+            self.declare()
+
+    def declare(self) -> None:
+        """Tell the run of this data, unless it knows. Every rank calls it."""
+        if self._declared_for is not None and self._declared_for is self.swarm.model:
+            return
+        model = self.swarm.require_model("a loop over swarm.loader()")
+        self._ranks = model.ranks
+        self._own_of = functools.partial(
+            _own_of, size=self._size, fills=self._fills, rank=current().rank, ranks=self._ranks
+        )
+        samples, ahead = self._size * self._ranks, self.num_workers * (self.prefetch_factor or 0)
+        batch, step = 1 if self._has_shards else samples, samples * self._batches_a_step
+        appetite = Appetite(batch, ahead, self._has_shards, step)
+        run_id, samples = self._lead(lambda site: supply.declare(site, self.plan, appetite))
+        self._seed, self.step_samples = int(run_id[:8], 16), samples or step or batch
+        self._declared_for, self._batches, self._orders = model, None, {}
+
+    @property
+    def _needs_places(self) -> bool:
+        return not (self._drawn or self._is_inside_shard)
+
+    def has_more(self) -> bool:
+        """False if this site's data has run out, although a site that is lost may leave it more."""
+        return bool(self._lead(lambda site: supply.has_more(site, self._needs_places)))
+
+    def goes_on(self) -> bool:
+        """Wait until there is another batch, or the run is done."""
+        self.declare()
+        return bool(self._lead(lambda site: supply.goes_on(site, self._needs_places)))
 
     def __len__(self) -> int:
         raise TypeError(
@@ -95,53 +137,63 @@ class Loader(DataLoader[Any]):
         )
 
     def _index(self, place: int) -> int:
-        epoch, position = divmod(place, self._length)
+        epoch, position = divmod(place, self.plan.length)
         if epoch not in self._orders:
             # NumPy promises the same numbers from this generator in every version.
-            order = np.random.RandomState([self._seed, epoch]).permutation(self._length)
+            order = np.random.RandomState([self._seed, epoch]).permutation(self.plan.length)
             self._orders = dict([*self._orders.items(), (epoch, order)][-2:])
         return int(self._orders[epoch][position])
 
     def _draw_samples(self) -> list[int] | None:
-        if not (places := self._lead(Site.draw)):
+        if not (places := self._lead(supply.draw)):
             return None
         self._drawn.append(places)
         return self._own_of([self._index(at) for first, end in places for at in range(first, end)])
 
     def _feed(self, ticket: int, places: Ranges, samples: int) -> bool:
         """False if the site has restarted meanwhile, so that what it had drawn is another's."""
-        return bool(self._lead(lambda site: site.feed(ticket, places, samples)))
+        return bool(self._lead(lambda site: supply.feed(site, ticket, places, samples)))
 
     def _samples_at_hand(self, ticket: int) -> Iterator[Any]:
         self._drawn.clear()
         for batch in super().__iter__():
             places = self._drawn.popleft()
             if not self._feed(ticket, places, ranges.size(places)):
-                return
+                return self._drawn.clear()
             yield batch
 
     def _shard_at_hand(self, ticket: int) -> Iterator[Any]:
-        if not (places := self._lead(Site.draw)):
+        if not (places := self._lead(supply.draw)):
             return
-        place, dataset = places[0][0], self.dataset
-        shard = dataset.shard(self._length, self._index(place))  # type: ignore[attr-defined]
-        shuffled = shard.shuffle(seed=(self._seed + place) % 2**32, buffer_size=_SHUFFLED_SAMPLES)
-        samples = _Shard(shuffled, self._size * self._ranks, self._own_of)
-        for batch in DataLoader(samples, self._size, **self._keywords):
-            if not self._feed(ticket, (), self._size * self._ranks):
+        place, samples = places[0][0], self._size * self._ranks
+        number, cut = divmod(self._index(place), self._cuts)
+        shard = self.dataset.shard(self.plan.length // self._cuts, number)  # type: ignore[attr-defined]
+        # All cuts of a shard need the same order.
+        seed = (self._seed + place - place % self.plan.length + number) % 2**32
+        shuffled = shard.shuffle(seed=seed, buffer_size=_SHUFFLED_SAMPLES)
+        own = _Shard(shuffled, range(cut, self._cuts), samples, self._own_of)
+        batches = iter(DataLoader(own, self._size, **self._keywords))
+        if not (ahead := list(itertools.islice(batches, 1))):
+            self._feed(ticket, places, 0)
+        while ahead:  # The shard is fed with its last batch.
+            batch, ahead = ahead[0], list(itertools.islice(batches, 1))
+            is_fed = self._feed(ticket, () if ahead else places, samples)
+            self._is_inside_shard = is_fed and bool(ahead)
+            if not is_fed:
                 return
             yield batch
-        self._feed(ticket, places, 0)
 
     def _all_batches(self) -> Iterator[Any]:
         at_hand = self._shard_at_hand if self._has_shards else self._samples_at_hand
         try:
-            while (ticket := self._lead(Site.wait_for_data)) is not None:
+            while (ticket := self._lead(supply.new_ticket)) is not None:
                 yield from at_hand(ticket)
         finally:
             self._batches = None
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """A loop that follows a `break` goes on where the last has stopped."""
+        self.declare()
+        self.swarm.has_loader = True
         self._batches = self._batches or self._all_batches()
         return itertools.chain(self._batches)

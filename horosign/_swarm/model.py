@@ -21,11 +21,13 @@ from horosign._collectives.options import Sum
 from horosign._job.process_sets import global_process_set
 from horosign._job.session import CPU, Label, current
 from horosign._swarm.layout import PIECE_ELEMENTS, Layout, Tensor
+from horosign._swarm.losses import Losses
 from horosign.optim._base import OptimizerBase
 from horosign.optim._parameters import Entry
 from horosign.optim._shards import whole
 
 _LABEL = "the swarm's work inside this site"
+_SAMPLED = 8  # Along each dimension.
 
 
 class _Held(NamedTuple):
@@ -105,6 +107,7 @@ class Model:
         self._staging = self.shared.new_empty(min(PIECE_ELEMENTS, self.layout.numel))
         self._versions: list[int] = []
         self._hidden: list[torch.Tensor] | None = None
+        self.losses = Losses()
 
     def _hold(self, entry: Entry) -> _Held:
         parameter: Any = entry.parameter
@@ -246,6 +249,13 @@ class Model:
             for value in state.values() if isinstance(state, dict) else ():
                 if isinstance(value, torch.Tensor) and value.layout is torch.strided:
                     _torch.local(value).nan_to_num_(0, 0, 0)
+
+    def sample(self) -> list[torch.Tensor]:
+        """A few of this rank's weights, which show whether the script has swapped in others."""
+        count = len(self.weights)
+        tensors = (self._held[at].tensor() for at in sorted({0, count // 2, count - 1}))
+        corners = (own[(slice(_SAMPLED),) * own.dim()] for own in tensors)
+        return [corner.clone() for corner in corners]
 
     @property
     def shows_shared(self) -> bool:

@@ -19,6 +19,7 @@ from horosign._swarm.ranges import Ranges
 
 # A site rests once all its work is counted, and has finished if the run's data is done by then.
 Activity = Literal["training", "resting", "finished"]
+_ENDLESS = 2**24  # Epochs.
 
 
 def encode(record: object) -> bytes:
@@ -26,6 +27,21 @@ def encode(record: object) -> bytes:
         return {each.name: getattr(own, each.name) for each in dataclasses.fields(own)}
 
     return json.dumps(record, default=fields_of, separators=(",", ":")).encode()
+
+
+class Plan(NamedTuple):
+    """How long a run is: so many `epochs`, or else so many `steps` of all sites together."""
+
+    length: int  # Of the data.
+    epochs: float
+    steps: int = 0
+
+    @property
+    def places(self) -> int:
+        return self.length * _ENDLESS if self.steps else max(round(self.length * self.epochs), 1)
+
+    def __str__(self) -> str:
+        return f"{self.steps:,} steps" if self.steps else f"{self.epochs:g} epoch(s)"
 
 
 @dataclass(frozen=True)
@@ -40,10 +56,13 @@ class Report:
     turn_seconds: float = 0.0  # The shortest turn that would suit it.
     fetch_seconds: float = 0.0  # How long a ballot takes to reach it.
     bytes_sent: int = 0
-    data: Sequence[int] = ()  # The length of its data, and the number of epochs.
+    data: Sequence[float] = ()  # Its `Plan`.
     asked: int = 0  # How many places of the data it has asked for in all.
     trained: int = 0  # How many it has trained on that are not done yet.
     loss: float | None = None  # The mean of its last steps, if it knows one.
+    step_samples: int = 0  # The samples in one of its steps, if its framework has said so.
+    steps_asked: int = 0  # In all, where the plan limits the steps.
+    steps_taken: int = 0  # With those that are not counted yet.
 
 
 class Ballot(NamedTuple):
@@ -91,6 +110,7 @@ class Member:
     lengths: Mapping[int, float] = field(default_factory=dict)  # Of its recent ballots, by part.
     held: Ranges = ()  # The data that it has been given, and that is not done.
     granted: int = 0
+    steps_granted: int = 0
 
     @classmethod
     def of(cls, found: dict[str, Any]) -> Member:
@@ -137,7 +157,8 @@ class Verdict:
     sites: Mapping[int, Member] = field(default_factory=dict)
     next_site: int = 0
     former: Sequence[Former] = ()  # The last few.
-    data: Sequence[int] = ()
+    data: Sequence[float] = ()  # The run's `Plan`.
+    step_samples: int = 0  # Of the first site that has said so. Frameworks count in such steps.
     free: Ranges = ()  # The data that no site holds, and that is not done.
     unsaved: int = 0  # The ballots that have counted since the last snapshot of any part.
     buffer_weights: Sequence[Sequence[float]] = ()  # Time, weight and site of each recent one.
@@ -164,14 +185,43 @@ class Verdict:
     def undone(self) -> Ranges:
         return ranges.union(self.free, *(site.held for site in self.sites.values()))
 
+    @cached_property
+    def plan(self) -> Plan | None:
+        return Plan(*self.data) if self.data else None  # type: ignore[arg-type]
+
     @property
     def is_data_done(self) -> bool:
-        return bool(self.data) and not self.undone
+        plan = self.plan
+        return plan is not None and (not self.undone or 0 < plan.steps <= self.steps)
 
-    def progress(self, trained: Mapping[int, int] | None = None) -> float:
-        """From 0 to 1. `trained` replaces what some sites have last reported."""
-        if not self.data:
+    @property
+    def free_steps(self) -> int:
+        """Those of the plan that are neither counted nor granted to a site."""
+        held = (max(own.steps_granted - own.report.steps, 0) for own in self.sites.values())
+        return max(self.plan.steps - self.steps - sum(held), 0) if self.plan else 0
+
+    @property
+    def has_free_work(self) -> bool:
+        return bool(self.free_steps if self.plan and self.plan.steps else self.free)
+
+    def epoch(self, trained: Mapping[int, int] | None = None) -> float:
+        """The passes over the data so far. `trained` replaces what some sites have reported."""
+        if self.plan is None:
             return 0.0
         reported = {number: site.report.trained for number, site in self.sites.items()}
         left = ranges.size(self.undone) - sum((reported | dict(trained or {})).values())
-        return 1 - max(left, 0) / (self.data[0] * self.data[1])
+        return (self.plan.places - max(left, 0)) / self.plan.length
+
+    def progress(
+        self, trained: Mapping[int, int] | None = None, taken: Mapping[int, int] | None = None
+    ) -> float:
+        """From 0 to 1. `taken` replaces the counts of steps that some sites have reported."""
+        if (plan := self.plan) is None:
+            return 0.0
+        if not plan.steps:
+            return round(self.epoch(trained) * plan.length) / plan.places
+        uncounted = (
+            max((taken or {}).get(number, own.report.steps_taken) - own.report.steps, 0)
+            for number, own in self.sites.items()
+        )
+        return min((self.steps + sum(uncounted)) / plan.steps, 1.0)

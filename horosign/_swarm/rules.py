@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from horosign._swarm import ranges
-from horosign._swarm.records import Counted, Former, Member, Message, Verdict, Waiting
+from horosign._swarm.records import Counted, Former, Member, Message, Plan, Report, Verdict, Waiting
 
 MAX_SITES = 64
 # The parts of the weights are 0 to 3. With fewer, a verdict would come most of a round late.
@@ -95,7 +95,10 @@ def _read_message(draft: Verdict, number: int, message: Message) -> Verdict:
         }
         draft = replace(draft, sites=sites, free=ranges.without(draft.free, message.done))
     if report.data and not draft.data:
-        draft = replace(draft, data=report.data, free=[[0, report.data[0] * report.data[1]]])
+        places = Plan(*report.data).places  # type: ignore[arg-type]
+        draft = replace(draft, data=report.data, free=[[0, places]])
+    if report.step_samples and not draft.step_samples and _has_runs_plan(draft, report):
+        draft = replace(draft, step_samples=report.step_samples)
     if message.snapshot:
         part, turn = message.snapshot
         if turn > (last := draft.snapshots[part][1]):
@@ -166,9 +169,23 @@ def _next_part(draft: Verdict, limits: Limits) -> int | None:
     return next((part for part in in_order if _voters(draft, part, limits)), None)
 
 
-def _owed(draft: Verdict, site: Member) -> int:
-    """How much of the data it has asked for and not got."""
-    return site.report.asked - site.granted if list(site.report.data) == list(draft.data) else 0
+def _has_runs_plan(draft: Verdict, report: Report) -> bool:
+    return list(report.data) == list(draft.data)
+
+
+def _grant(draft: Verdict, number: int) -> Verdict:
+    """The data and the steps that a site has asked for, as far as any are free."""
+    site = draft.sites[number]
+    if not _has_runs_plan(draft, site.report):
+        return draft
+    if given := ranges.take(draft.free, site.report.asked - site.granted):
+        held, granted = ranges.union(site.held, given), site.granted + ranges.size(given)
+        draft = replace(draft, free=ranges.without(draft.free, given))
+        draft = _with_site(draft, number, held=held, granted=granted)
+    if (wanted := site.report.steps_asked - site.steps_granted) > 0 and draft.free_steps:
+        steps = site.steps_granted + min(wanted, draft.free_steps)
+        draft = _with_site(draft, number, steps_granted=steps)
+    return draft
 
 
 def has_business(verdict: Verdict, limits: Limits) -> bool:
@@ -267,11 +284,8 @@ def decide(draft: Verdict, seconds: float, limits: Limits, unsure: Container[int
     for number, site in draft.sites.items():
         if (silence := draft.clock - site.heard) > limits.patience and number not in unsure:
             draft = _without_site(draft, number, "silent", f"it was silent for {silence:.0f} s")
-    for number, site in draft.sites.items():
-        if given := ranges.take(draft.free, _owed(draft, site)):
-            held, granted = ranges.union(site.held, given), site.granted + ranges.size(given)
-            draft = replace(draft, free=ranges.without(draft.free, given))
-            draft = _with_site(draft, number, held=held, granted=granted)
+    for number in draft.sites:
+        draft = _grant(draft, number)
     return replace(draft, writer=_next_writer(draft))
 
 

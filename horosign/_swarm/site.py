@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import secrets
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,16 +19,16 @@ from horosign._outer import flat
 from horosign._outer.parts import Code
 from horosign._swarm import rules
 from horosign._swarm.courier import Background, Courier
-from horosign._swarm.data import Appetite, Share, check_length
+from horosign._swarm.data import Appetite, Share, check_plan
 from horosign._swarm.founding import Options, found_or_open
 from horosign._swarm.model import Model
 from horosign._swarm.pace import Pace
-from horosign._swarm.ranges import Ranges
-from horosign._swarm.records import Activity, Ballot, Former, Message, Report, Verdict
+from horosign._swarm.records import Activity, Ballot, Former, Message, Plan, Report, Verdict
 from horosign._swarm.replay import Own, Piece, SharedWeights, Turn
 from horosign._swarm.rules import BUFFERS, PARTS
 from horosign._swarm.store import Store
-from horosign._swarm.waiting import Waiter
+from horosign._swarm.waiting import Interrupted, Waiter
+from horosign._torch import setting
 
 _Result = TypeVar("_Result")
 _MOST_RESTARTS_IN_A_ROW = 10
@@ -43,6 +44,10 @@ class Numbers(NamedTuple):
     sites: int = 0
     number: int | None = None
     bytes_sent: int = 0
+    epoch: float = 0.0
+    share: float = 0.0
+    round_steps: float = 0.0
+    is_ahead: bool = False  # Whether the model holds steps that the shared weights do not.
 
 
 class _Sent(NamedTuple):
@@ -73,6 +78,7 @@ class _Stay:
         self.counted_at = [0] * PARTS  # and of its last that has counted.
         # How many steps each part's distance holds, with what earlier ballots have left in it.
         self.steps_held = [0.0] * PARTS
+        self.round_steps: dict[int, int] = {}  # Between each part's last two ballots.
         self.flushed_at = 0
         self.told: object = None  # What the last message has asked for.
 
@@ -82,19 +88,27 @@ class _Stay:
 
 class Site:
     def __init__(self, model: Model, store: Store, options: Options) -> None:
-        self._model, self._store, self._options = model, store, options
+        self._model, self.store, self._options = model, store, options
         self._background, self._waiter = Background(), Waiter(store, options.timeout)
         self._pace = Pace(options.min_steps)
         self._shared = SharedWeights(model.layout, options.outer_lr, model.shared)
-        self._data: Sequence[int] = ()
-        self._appetite = Appetite()
-        self._ticket = 0  # It changes whenever the places that a loader has drawn become void.
-        self._has_seen_end = False
+        self.plan: Plan | None = None
+        self.appetite = Appetite()
+        self.ticket = 0  # It changes whenever the places that a loader has drawn become void.
+        self.has_seen_end = False
         self._stale_moves = _STALE_MOVES
-        self._fed = self._restarts = 0
+        self.fed = self._restarts = 0
         self._activity: Activity = "resting"
         self._numbers = Numbers()
-        self._stay: _Stay
+        self._is_ahead = self._has_left = False
+        self.stay: _Stay
+
+    @property
+    def head(self) -> Verdict:
+        return self.stay.courier.head
+
+    def interrupt_waits_if(self, condition: Callable[[], object]) -> None:
+        self._waiter.is_interrupted = condition
 
     def _call(self, work: Coroutine[Any, Any, _Result], what: str) -> _Result:
         return self._waiter.result(self._background.start(work), what)
@@ -105,43 +119,68 @@ class Site:
         for part in range(len(self._model.layout.parts)):
             for piece in self._model.layout.pieces(part):
                 self._shared.of(piece).copy_(self._model.read(piece))
-        opening = found_or_open(self._store, self._model, self._shared, self._options)
-        self._run, has_founded = self._call(opening, "opening the run")
+        opening = found_or_open(self.store, self._model, self._shared, self._options)
+        self.run, has_founded = self._call(opening, "opening the run")
         self._join()
-        head, who = self._stay.courier.head, f"site {self._stay.number} ({self._options.name})"
+        head, who = self.head, f"site {self.stay.number} ({self._options.name})"
         if has_founded:
-            _log.say(f"{who} has founded the run in {self._store.name} with its model's weights")
+            _log.say(f"{who} has founded the run in {self.store.name} with its model's weights")
         else:
             _log.say(
-                f"{who} has joined the run in {self._store.name} at step {head.steps}, and its "
+                f"{who} has joined the run in {self.store.name} at step {head.steps}, and its "
                 "model now holds the run's weights"
             )
 
     def _join(self) -> None:
         """Take the run's weights, and only then a number, as from then on silence counts."""
-        head = self._call(self._run.head(), "finding the last verdict")
-        stay = self._stay = _Stay(Courier(self._run, self._background, self._shared.at, head))
-        self._ticket += 1
+        head = self._call(self.run.head(), "finding the last verdict")
+        stay = self.stay = _Stay(Courier(self.run, self._background, self._shared.at, head))
+        self.ticket, self.fed, self._has_left = self.ticket + 1, 0, False
         self._catch_up("fetching the run's weights")
-        self._model.take_shared()
+        self._take_shared()
         stay.has_weights = True
         self._activity = "finished" if stay.courier.head.is_data_done else "resting"
         name, token = self._options.name, secrets.token_hex(8)
         stay.courier.enrol(Message(self._report(), name, token))
-        self._wait(lambda: stay.courier.number is not None, "taking a number")
+        self.wait(lambda: stay.courier.number is not None, "taking a number")
         stay.number = stay.courier.number or 0
         if self._numbers.number is None:
             self._numbers = self._numbers._replace(number=stay.number)
-        self._wait(lambda: stay.number < stay.courier.head.next_site, "joining", is_limited=True)
+        self.wait(lambda: stay.number < stay.courier.head.next_site, "joining", is_limited=True)
+
+    def _take_shared(self) -> None:
+        self._model.take_shared()
+        self._is_ahead = False
+
+    def leave(self, reason: str, is_urgent: bool) -> None:
+        """Have its work counted, and release its data. It joins again if the script goes on."""
+        if self._has_left:
+            return
+        if is_urgent:
+            with (
+                setting(self._waiter, "is_interrupted", lambda: self.store.is_away),
+                contextlib.suppress(Interrupted, _Restart),
+            ):
+                self.have_steps_counted()
+            if None not in self._shared.at:
+                self._take_shared()
+        else:
+            self.attempt(self.flush, self.flush)
+        self._say_goodbye(reason)
+        self._has_left = True
+
+    @property
+    def has_left(self) -> bool:
+        return self._has_left
 
     def close(self, reason: str) -> None:
         """Release this site's data at once, if the store can be reached."""
-        if hasattr(self, "_stay"):
+        if hasattr(self, "stay") and not self._has_left:
             self._say_goodbye(reason)
         self._background.close()
 
     def _say_goodbye(self, reason: str) -> None:
-        stay, courier = self._stay, self._stay.courier
+        stay, courier = self.stay, self.stay.courier
         if courier.number is not None and courier.error is None and self._former() is None:
             courier.send(Message(self._report(), done=stay.share.done, leaves=reason))
             deadline = time.monotonic() + 2
@@ -152,23 +191,23 @@ class Site:
 
     def _former(self) -> Former | None:
         """What the log says of this stay, once it has ended."""
-        head, number = self._stay.courier.head, self._stay.courier.number
+        head, number = self.head, self.stay.courier.number
         if number is None or number in head.sites or number >= head.next_site:
             return None
         unknown = Former(number, "", "silent", "it was silent for too long", 0, 0, 0)
         return next((own for own in head.former if own.number == number), unknown)
 
     def _check_membership(self) -> None:
-        courier = self._stay.courier
+        courier = self.stay.courier
         if courier.error is not None:
             raise courier.error
         courier.alive_until = time.monotonic() + self._options.timeout
-        check_length(courier.head, self._data, self._store.name)
+        check_plan(courier.head, self.plan, self.store.name)
         if (former := self._former()) is None:
             return
         if former.cause == "full":
             raise ValueError(
-                f"the run in {self._store.name} has {rules.MAX_SITES} sites, which is the limit; "
+                f"the run in {self.store.name} has {rules.MAX_SITES} sites, which is the limit; "
                 "stop one, or make machines that reach each other one site"
             )
         is_outlier = former.cause == "outlier"
@@ -177,15 +216,15 @@ class Site:
     def _restart(self, restart: _Restart) -> None:
         self._say_goodbye(restart.reason)
         self._restarts += bool(restart.remedy)
-        text = f"site {self._stay.number} ({self._options.name}) was left out, as {restart.reason}"
+        text = f"site {self.stay.number} ({self._options.name}) was left out, as {restart.reason}"
         is_final = restart.is_nonfinite and self._options.raises_on_nonfinite
         if is_final or self._restarts >= _MOST_RESTARTS_IN_A_ROW:
-            self._model.take_shared()
+            self._take_shared()
             kind = NonFiniteError if restart.is_nonfinite else HorosignError
             raise kind(f"{text} ({self._restarts} time(s) in a row); {restart.remedy}")
         _log.warn(f"{text}. It gives up its own last steps, and goes on from the run's weights")
-        if self._stay.applied is not None:
-            self._call(self._run.confirm(self._stay.applied), "finding the last verdict")
+        if self.stay.applied is not None:
+            self._call(self.run.confirm(self.stay.applied), "finding the last verdict")
         if restart.remedy:
             self._model.repair_state()
         self._join()
@@ -194,6 +233,8 @@ class Site:
         """If the site has to restart in the middle of `work`, it then does `again`."""
         while True:
             try:
+                if self._has_left:
+                    self._join()
                 return work()
             except _Restart as restart:
                 failed: _Restart | None = restart
@@ -206,18 +247,26 @@ class Site:
             work = again
 
     def numbers(self) -> Numbers:
-        stay, head = self._stay, self._stay.courier.head
-        progress = head.progress({stay.number: stay.share.trained(head)})
-        # It never falls, so that a learning rate that follows it does not rise when a site is lost.
-        progress = max(progress, self._numbers.progress)
-        sent = self._store.counts["bytes_sent"]
-        self._numbers = Numbers(progress, head.steps, len(head.sites), self._numbers.number, sent)
+        stay, head = self.stay, self.head
+        last, trained = self._numbers, {stay.number: stay.share.trained(head)}
+        self._numbers = Numbers(
+            # It never falls, so that a learning rate does not rise again when a site is lost.
+            progress=max(head.progress(trained, {stay.number: stay.steps}), last.progress),
+            steps=head.steps,
+            sites=len(head.sites),
+            number=last.number,
+            bytes_sent=self.store.counts["bytes_sent"],
+            epoch=max(head.epoch(trained), last.epoch),
+            share=rules.shares(rules.active(head)).get(stay.number, last.share),
+            round_steps=sum(stay.round_steps.values()) / max(len(stay.round_steps), 1),
+            is_ahead=self._is_ahead,
+        )
         return self._numbers
 
     # Verdicts
 
     def _apply(self, work: Piece | Turn) -> None:
-        stay, began = self._stay, time.perf_counter()
+        stay, began = self.stay, time.perf_counter()
         moved = self._model.add if stay.has_weights else None
         if isinstance(work, Piece):
             return self._shared.apply(work, None, moved)
@@ -232,12 +281,14 @@ class Site:
             self._counted(verdict, part, sent)
 
     def _counted(self, verdict: Verdict, part: int, sent: _Sent) -> None:
-        stay, missed = self._stay, verdict.moves - sent.moves
-        is_long = missed * verdict.usual_seconds > self._run.limits.patience / 6
+        stay, missed = self.stay, verdict.moves - sent.moves
+        is_long = missed * verdict.usual_seconds > self.run.limits.patience / 6
         has_gone_on = stay.steps - sent.step > _STALE_MOVES // PARTS * self._options.min_steps
         if missed > self._stale_moves and is_long and has_gone_on:
             self._stale_moves *= 2  # If its link is merely slow, it must get a ballot in at last.
             raise _Restart(f"it missed {missed // PARTS} rounds while the others went on")
+        if sent.code is Code.COMPACT:
+            stay.round_steps[part] = sent.step - stay.counted_at[part]
         stay.counted_at[part] = sent.step
         stay.share.counted(min(stay.counted_at))
         if min(stay.counted_at):
@@ -245,7 +296,7 @@ class Site:
 
     def _apply_ready(self) -> None:
         self._check_membership()
-        stay, courier = self._stay, self._stay.courier
+        stay, courier = self.stay, self.stay.courier
         # No more than this, or faster sites could keep this one here for ever.
         last = courier.head.turn
         while (work := courier.take()) is not None:
@@ -259,30 +310,30 @@ class Site:
                 pieces = self._model.layout.pieces(part)
                 courier.save(turn, part, [self._shared.of(own).numpy().copy() for own in pieces])
 
-    def _wait(self, is_over: Callable[[], object], what: str, is_limited: bool = False) -> None:
+    def wait(self, is_over: Callable[[], object], what: str, is_limited: bool = False) -> None:
         def check() -> bool:
             self._apply_ready()
             return None not in self._shared.at and bool(is_over())
 
         began = time.monotonic()
         try:
-            self._waiter.until(check, self._stay.courier.arrived, what, is_limited)
+            self._waiter.until(check, self.stay.courier.arrived, what, is_limited)
         finally:
             self._pace.waited(time.monotonic() - began)
 
     def _catch_up(self, what: str = "catching up with the run") -> None:
-        stay, last = self._stay, self._stay.courier.head.turn
+        stay, last = self.stay, self.head.turn
 
         def has_caught_up() -> bool:
             turns = {stay.applied and stay.applied.turn, *self._shared.at}
             return len(turns) == 1 and (turns.pop() or 0) >= last
 
-        self._wait(has_caught_up, what)
+        self.wait(has_caught_up, what)
 
     # Messages
 
     def _report(self) -> Report:
-        stay, pace = self._stay, self._pace
+        stay, pace = self.stay, self._pace
         return Report(
             activity=self._activity,
             steps=min(stay.counted_at),
@@ -290,29 +341,34 @@ class Site:
             speed=float(f"{pace.speed:.4g}"),
             step_seconds=float(f"{pace.step_seconds:.4g}"),
             turn_seconds=float(f"{pace.turn_seconds:.4g}"),
-            fetch_seconds=round(self._run.fetch_seconds, 3),
-            bytes_sent=self._store.counts["bytes_sent"],
-            data=self._data,
+            fetch_seconds=round(self.run.fetch_seconds, 3),
+            bytes_sent=self.store.counts["bytes_sent"],
+            data=self.plan or (),
             asked=stay.share.asked,
             trained=stay.share.trained(stay.courier.head),
+            loss=self._model.losses.recent(),
+            step_samples=self.appetite.step_samples,
+            steps_asked=stay.share.steps_asked,
+            steps_taken=stay.steps,
         )
 
-    def _send(self, ballot: Ballot | None = None, content: bytes = b"") -> int:
-        stay = self._stay
-        done, stay.share.done, stay.told = stay.share.done, (), stay.share.asked
+    def send(self, ballot: Ballot | None = None, content: bytes = b"") -> int:
+        stay = self.stay
+        done, stay.share.done = stay.share.done, ()
+        stay.told = stay.share.asked, stay.share.steps_asked
         return stay.courier.send(Message(self._report(), ballot=ballot, done=done), content)
 
-    def _send_and_wait(self, what: str) -> None:
-        stay, number = self._stay, self._send()
+    def send_and_wait(self, what: str) -> None:
+        stay, number = self.stay, self.send()
 
         def is_read() -> bool:
             member = stay.courier.head.sites.get(stay.number)
             return member is not None and member.messages > number
 
-        self._wait(is_read, what)
+        self.wait(is_read, what)
 
     def _vote(self, part: int, code: Code) -> None:
-        stay, shared, began = self._stay, self._shared, time.perf_counter()
+        stay, shared, began = self.stay, self._shared, time.perf_counter()
         ballot = np.empty(flat.ballot_bytes(len(self._model.layout.parts[part]), code), np.uint8)
         squares = 0.0
         for piece in self._model.layout.pieces(part):
@@ -330,10 +386,10 @@ class Site:
         self._pace.measured(time.perf_counter() - began)
 
     def _cast(self, ballot: Ballot, content: bytes) -> None:
-        stay = self._stay
+        stay = self.stay
         sent = _Sent(Code(ballot.code), content, stay.steps, stay.courier.head.moves)
         stay.outstanding[ballot.part] = sent
-        self._send(ballot, content)
+        self.send(ballot, content)
 
     def _nonfinite(self, piece: range, own: torch.Tensor) -> _Restart:
         place = piece.start + int(own.abs().nan_to_num(math.inf, math.inf).argmax())
@@ -354,135 +410,73 @@ class Site:
         )
 
     def stepped(self) -> None:
-        stay, head = self._stay, self._stay.courier.head
-        samples, self._fed = self._fed or self._model.ranks, 0
-        stay.steps, stay.samples, self._activity = (
-            stay.steps + 1,
-            stay.samples + samples,
-            "training",
-        )
+        stay, head = self.stay, self.head
+        samples, self.fed = self.fed or self._model.ranks, 0
+        stay.steps, stay.samples = stay.steps + 1, stay.samples + samples
+        self._activity, self._is_ahead = "training", True
         self._pace.stepped(samples)
         stay.share.stepped(stay.steps)
         self._apply_ready()
         if None in self._shared.at or head.turn - (stay.applied or head).turn > _MOST_TURNS_BEHIND:
             self._catch_up()
-        if self._data and not self._appetite.has_shards:
-            self._ask_for_data()
+        self.ask_for_work(needs_places=not self.appetite.has_shards)
         for part in self._pace.parts_to_send(stay.courier.head, stay.number, stay.outstanding):
             self._vote(part, Code.COMPACT)
         self._waiter.warn_of_trouble()
 
     @property
     def has_uncounted_steps(self) -> bool:
-        return self._stay.steps > self._stay.flushed_at
+        return self.stay.steps > self.stay.flushed_at and not self._has_left
 
-    def _have_steps_counted(self) -> None:
-        stay, what = self._stay, "waiting for this site's last steps to count"
+    def have_steps_counted(self) -> None:
+        stay, what = self.stay, "waiting for this site's last steps to count"
         if not self.has_uncounted_steps:
             return
         head = stay.courier.head
         # A site that trains alone should end with its own weights, so it also sends what is left.
         passes = 1 if rules.active(head).keys() - {stay.number} else 2
         for part in ((head.due + ahead) % PARTS for ahead in range(passes * PARTS)):
-            self._wait(functools.partial(stay.may_vote_on, part), what)
+            self.wait(functools.partial(stay.may_vote_on, part), what)
             self._vote(part, Code.FINE)
         if len(self._model.layout.parts) > BUFFERS:
+            self.wait(functools.partial(stay.may_vote_on, BUFFERS), what)
             own = torch.cat(
                 [self._model.read(p).clone() for p in self._model.layout.pieces(BUFFERS)]
             )
             if not torch.equal(own, self._shared.of(self._model.layout.parts[BUFFERS])):
                 self._cast(Ballot(BUFFERS, Code.WHOLE, 0.0), own.numpy().tobytes())
-        self._wait(lambda: not stay.outstanding, what)
+        self.wait(lambda: not stay.outstanding, what)
+        stay.share.counted(stay.steps)
         stay.flushed_at, self._activity = stay.steps, "resting"
 
     def flush(self) -> None:
-        stay = self._stay
+        stay = self.stay
         self._check_membership()
         had_steps = self.has_uncounted_steps
-        self._have_steps_counted()
+        self.have_steps_counted()
         if had_steps:
-            self._send_and_wait("telling the others")
+            self.send_and_wait("telling the others")
         if stay.courier.head.is_data_done:
             self._activity = "finished"
-            self._send_and_wait("telling the others")
+            self.send_and_wait("telling the others")
             what = "waiting for the other sites' last steps"
-            self._wait(lambda: not rules.unfinished(stay.courier.head), what)
+            self.wait(lambda: not rules.unfinished(stay.courier.head), what)
         # The background thread may not have seen a verdict that was written before this call.
-        last = self._call(self._run.head(), "finding the last verdict")
-        self._wait(lambda: stay.courier.head.turn >= last.turn, "catching up with the run")
+        last = self._call(self.run.head(), "finding the last verdict")
+        self.wait(lambda: stay.courier.head.turn >= last.turn, "catching up with the run")
         self._catch_up()
         assert stay.applied is not None
-        self._call(self._run.confirm(stay.applied), "checking the last verdict")
-        self._model.take_shared()
+        self._call(self.run.confirm(stay.applied), "checking the last verdict")
+        self._take_shared()
 
     def take_shared(self) -> None:
         """After a load of older weights, which must not take the run back."""
         self._catch_up()
-        self._model.take_shared()
+        self._take_shared()
 
-    # Data
-
-    def share_data(self, length: int, epochs: int, appetite: Appetite) -> str:
-        """Gives the seed of the run's shuffles."""
-        check_length(self._stay.courier.head, [length, epochs], self._store.name)
-        self._data, self._appetite = [length, epochs], appetite
-        self._send_and_wait("telling the others of the data")
-        return self._run.id
-
-    def _ask_for_data(self) -> None:
-        stay = self._stay
-        stay.share.ask(stay.courier.head, stay.number, self._appetite, self._pace.speed)
-
-    def _has_data(self) -> bool:
-        share, head, number = self._stay.share, self._stay.courier.head, self._stay.number
-        if not self._store.is_away:
-            share.stop_borrowing()
-        elif not share.at_hand(head, number):
-            share.borrow(head, number, self._appetite.batch * (1 + self._appetite.ahead))
-        return bool(share.at_hand(head, number))
-
-    def draw(self) -> Ranges:
-        """The places of one batch of all ranks, or none if none are at hand. It does not wait."""
-        stay = self._stay
-        if not self._has_data():
-            return ()
-        return stay.share.draw(stay.courier.head, stay.number, self._appetite.batch)
-
-    def feed(self, ticket: int, places: Ranges, samples: int) -> bool:
-        if is_valid := ticket == self._ticket:
-            self._stay.share.feed(places)
-            self._fed += samples
-        return is_valid
-
-    def wait_for_data(self) -> int | None:
-        """Gives the ticket for feeding what is drawn next, or None if all the data is done."""
-        if self._has_seen_end:
-            raise ValueError(
-                "this site has been through all of the run's data; one loop over swarm.loader() "
-                "covers every epoch, so pass epochs= there rather than loop again"
-            )
-        stay, share = self._stay, self._stay.share
-        share.stepped(stay.steps)  # The script has had these, and asks for more without a step.
-        share.put_back()
-        self._ticket += 1
-
-        def can_go_on() -> bool:
-            head = stay.courier.head
-            share.counted(min(stay.counted_at))
-            self._ask_for_data()
-            if self._has_data() or head.is_data_done:
-                return True
-            if share.done or share.asked != stay.told:
-                self._send()
-            return not head.free and self.has_uncounted_steps
-
-        while True:
-            self._wait(can_go_on, "waiting for data, or for the other sites to finish theirs")
-            if self._has_data():
-                return self._ticket
-            if stay.courier.head.is_data_done:
-                self._has_seen_end = True
-                return None
-            if not stay.courier.head.free:
-                self._have_steps_counted()
-                stay.told = None
+    def ask_for_work(self, needs_places: bool) -> None:
+        stay, pace = self.stay, self._pace
+        if self.plan and needs_places:
+            stay.share.ask(self.head, stay.number, self.appetite, pace.speed)
+        if self.plan and self.plan.steps:
+            stay.share.ask_for_steps(self.head, stay.number, stay.steps, pace.step_seconds)

@@ -30,7 +30,9 @@ def _size(count: int) -> str:
 def progress(head: Verdict) -> str:
     if not head.data:
         return f"{head.steps:,} steps"
-    return f"{head.progress():.1%} of {head.data[1]} epoch(s) trained on, {head.steps:,} steps"
+    if head.plan and head.plan.steps:
+        return f"{head.steps:,} of {head.plan}"
+    return f"{head.progress():.1%} of {head.plan} trained on, {head.steps:,} steps"
 
 
 class Status(NamedTuple):

@@ -15,10 +15,15 @@ _Result = TypeVar("_Result")
 _QUIET_SECONDS, _REPEAT_SECONDS = 5, 60
 
 
+class Interrupted(Exception):
+    """A wait has been given up, at a point where the site's state is whole."""
+
+
 class Waiter:
     def __init__(self, store: Store, timeout: float) -> None:
         self._store, self._timeout = store, timeout
         self._has_warned = False
+        self.is_interrupted: Callable[[], object] = lambda: False
 
     def warn_of_trouble(self) -> None:
         """Once for each outage."""
@@ -42,6 +47,8 @@ class Waiter:
         say_at, is_drawn = began + _QUIET_SECONDS, False
         try:
             while not is_over():
+                if self.is_interrupted():
+                    raise Interrupted
                 news.wait(0.05)
                 news.clear()
                 now, trouble = time.monotonic(), self._store.trouble

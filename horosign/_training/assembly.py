@@ -127,7 +127,7 @@ def _schedule(replica: Replica, choice: Choice | None) -> tuple[Schedule, Reduce
 
 def _assemble_site(replica: Replica, swarm: Swarm) -> Driver:
     """Its ranks average their gradients first, unless FSDP2 does."""
-    schedule, voters, mean = SwarmSchedule(replica, swarm), replica.voters, None
+    schedule, voters, mean = SwarmSchedule(replica, swarm._participant), replica.voters, None
     if len(voters.given.ranks or ()) > 1 and not voters.is_sharded:
         mean = HostMean(replica, voters.given, replica.options.overlap, mends=True)
     return Driver(schedule, None, mean)

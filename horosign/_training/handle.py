@@ -16,11 +16,12 @@ from horosign._training.hooks import after_training_loss
 from horosign._training.local.rendezvous import flush_local_steps
 from horosign._training.schedules.choices import Async, Local
 from horosign._training.schedules.deferred import Deferred, abandon_all, attach_all, flush_verdicts
-from horosign._training.swarm import SwarmSchedule
+from horosign._training.swarm import SAME_BATCHES, SwarmSchedule
 from horosign._training.wrapper import DistributedOptimizer, Wrapper
 
 __all__ = [
     "OWN_GRADIENTS",
+    "SAME_BATCHES",
     "Async",
     "DistributedOptimizer",
     "Handle",
@@ -45,6 +46,7 @@ class Handle:
         self.votes_by_host = self._replica.voters.is_by_host
         self.is_sharded = self._replica.voters.is_sharded
         self.has_schedule = isinstance(self._schedule, Deferred)
+        self.swarm = self._schedule.swarm if isinstance(self._schedule, SwarmSchedule) else None
         self.allows_unequal_steps = self._schedule.allows_unequal_steps
         # A step waits for every rank's step of this many steps ago. None: it waits for no rank.
         self.delay = self._schedule.delay
@@ -103,10 +105,7 @@ class Handle:
     def adopt(self, *, steps_alone: bool = False) -> None:
         """One of horosign's classes drives it. If it `steps_alone`, it never exchanges anything."""
         if isinstance(self._schedule, SwarmSchedule):
-            raise ValueError(
-                "hs.Swarm serves only a training loop of your own, since a framework would give "
-                "every site the same data; write one over swarm.loader(), or use hs.Local"
-            )
+            self._schedule.needs_loader = True
         self._driver.is_adopted = True
         self._replica.is_alone |= steps_alone
 

@@ -1,24 +1,43 @@
 """The schedule of `hs.Swarm`: the optimizer steps alone, and horosign/_swarm does the rest."""
 
 import contextlib
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from horosign._swarm.model import Model
+from horosign._swarm.participant import Participant
 from horosign._swarm.site import Site
-from horosign._swarm.swarm import Swarm
 from horosign._torch import Scaling
+from horosign._training import backward
 from horosign._training.common.replica import Replica
 from horosign._training.schedules.base import Schedule
 from horosign.optim._parameters import Entry
+
+SAME_BATCHES = (
+    "this training loader would give every site of hs.Swarm the same batches; make it with "
+    "swarm.loader(dataset, epochs=..., batch_size=...), which shares the data out among the sites"
+)
+_models: weakref.WeakSet[Model] = weakref.WeakSet()
+
+
+def _do_nothing() -> None: ...
+
+
+def _note_loss(loss: object) -> None:
+    if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+        for model in _models:
+            model.losses.add(loss)
 
 
 class SwarmSchedule(Schedule):
     moves_weights, steps_alone = False, True
 
-    def __init__(self, replica: Replica, swarm: Swarm) -> None:
+    def __init__(self, replica: Replica, swarm: Participant) -> None:
         super().__init__(replica)
-        if swarm._model is not None:
+        if swarm.model is not None and not swarm.has_left:
             raise ValueError("a Swarm serves one optimizer; give that one all parameter groups")
         if not replica.names:
             raise ValueError(
@@ -26,8 +45,9 @@ class SwarmSchedule(Schedule):
                 "named_parameters=model.named_parameters()"
             )
         replica.refresh()
-        self._swarm, self._entries, self._trained = swarm, replica.entries, self._trainable()
-        self._has_stepped = False
+        self.swarm, self._entries, self._trained = swarm, replica.entries, self._trainable()
+        self._has_stepped = self.needs_loader = False
+        self._scale: torch.Tensor | float = 1.0
         if not self._trained or replica.parameters.has_lazy:
             raise ValueError(
                 "hs.Swarm needs the trainable parameters, with their shapes, when the optimizer is "
@@ -36,7 +56,9 @@ class SwarmSchedule(Schedule):
         # By name, so that sites may group the parameters as their own optimizers need.
         in_order = sorted(self._trained, key=lambda entry: entry.name)
         self._model = Model(replica.optimizer, in_order, replica.names)
-        swarm._start(self._model, raises_on_nonfinite=replica.options.on_nonfinite == "raise")
+        swarm.start(self._model, raises_on_nonfinite=replica.options.on_nonfinite == "raise")
+        _models.add(self._model)
+        backward.watch(_do_nothing, _note_loss)
 
     def _trainable(self) -> list[Entry]:
         return [entry for entry in self.replica.entries if entry.parameter.requires_grad]
@@ -49,6 +71,9 @@ class SwarmSchedule(Schedule):
     def after_join(self) -> None: ...
 
     def check_step(self, scaling: Scaling | None) -> None:
+        self.swarm.take_back()
+        if self.needs_loader and not self.swarm.has_loader:
+            raise ValueError(SAME_BATCHES)
         if self._model.shows_shared:
             raise ValueError("step() was called inside shared_weights(); leave that block first")
         self.replica.refresh()
@@ -60,29 +85,38 @@ class SwarmSchedule(Schedule):
                 "its run; set the model up before wrapping the optimizer, and start another run "
                 "to train other parameters"
             )
-        if not self._has_stepped and not self._swarm._lead(Site.holds_shared_weights):
+        if not self._has_stepped and not self.swarm.lead(Site.holds_shared_weights):
             raise ValueError(
                 "the model's weights were changed after this site had joined its run, and would "
                 "undo the other sites' work; load weights before wrapping the optimizer"
             )
         self._has_stepped = True
+        self._scale = 1.0 if scaling is None else scaling.scale
+        self.swarm.before_step()
 
     def step(self, scaling: Scaling | None) -> bool:
         return scaling is None or scaling.allows_step()
 
     def after_step(self) -> None:
-        self._swarm._lead(Site.stepped, repeats=False)
+        self._model.losses.end_step(self._scale)
+        self.swarm.after_step()
 
     def flush(self, *, compares: bool = True) -> None:
-        self._model.show_own()
-        self._swarm._lead(Site.flush)
+        self.swarm.flush()
 
     def shared_weights(self) -> contextlib.AbstractContextManager[None]:
-        return self._swarm._shared_weights()
+        return self.swarm.shared_weights()
 
     def bytes_sent_elsewhere(self) -> int:
-        return self._swarm._numbers.bytes_sent
+        return self.swarm.numbers.bytes_sent
+
+    def metrics(self) -> dict[str, float]:
+        numbers = self.swarm.numbers
+        return {key: getattr(numbers, key) for key in ("sites", "progress", "share", "round_steps")}
+
+    def shared_state(self) -> dict[str, Any]:
+        return {"swarm_run": self.swarm.run_id}
 
     def load_shared_state(self, shared: Mapping[str, Any]) -> None:
         """A checkpoint gives back the optimizer's state, but must not take the run back."""
-        self._swarm._lead(Site.take_shared)
+        self.swarm.lead(Site.take_shared)

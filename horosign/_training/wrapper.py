@@ -192,6 +192,7 @@ class Wrapper(torch.optim.Optimizer):
         """
         replica, reducer = self._driver.replica, self._driver.reducer
         found = replica.meter.read(self._driver.schedule.bytes_sent_elsewhere())
+        found |= self._driver.schedule.metrics()
         found["ranks"] = len(self.process_set.ranks or ())
         found["same_data"] = int(replica.same_data.is_proven)
         steps = int(found["steps"])

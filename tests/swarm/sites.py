@@ -35,7 +35,7 @@ class Marks(torch.nn.Module):
         return -self.marks[samples, 0].sum()
 
 
-def _append(name, line):
+def append(name, line):
     with open(f"{name}.{os.getpid()}.log", "a") as file:
         file.write(f"{line};\n")
 
@@ -48,7 +48,7 @@ def record_shared_weights():
         apply(shared, work, *rest)
         if isinstance(work, replay.Turn) and work.ballots:
             part = shared.of(shared._layout.parts[work.verdict.part])
-            _append("turns", f"{work.verdict.turn} {zlib.crc32(part.numpy().data)}")
+            append("turns", f"{work.verdict.turn} {zlib.crc32(part.numpy().data)}")
 
     replay.SharedWeights.apply = recording
 
@@ -64,7 +64,7 @@ def mark(url, name, samples, pause=0.01, epochs=1, company=1, **keywords):
     for batch in swarm.loader(range(samples), epochs=epochs, **{"batch_size": 4} | keywords):
         optimizer.zero_grad()
         model(batch).backward()
-        _append("samples", " ".join(map(str, batch.tolist())))
+        append("samples", " ".join(map(str, batch.tolist())))
         optimizer.step()
         time.sleep(pause)
         Path(f"progress.{name}").write_text(f"{swarm.progress:.3f}")
@@ -106,8 +106,8 @@ def accept_nothing(host):
 
 
 class Sites(forks.Job):
-    def __init__(self, folder):
-        super().__init__(folder, PRELOAD)
+    def __init__(self, folder, preload=PRELOAD):
+        super().__init__(folder, preload)
 
     def site(self, function, *arguments, host=None, ranks=1, variables=(), **options):
         """Its leading rank."""

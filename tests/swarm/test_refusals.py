@@ -159,24 +159,10 @@ def test_a_misuse_names_its_remedy(alone):
     alone(misuses)
 
 
-def under_a_framework():
-    from horosign.accelerate import Accelerator
-
-    model = network()
-    with pytest.raises(ValueError, match="serves only a training loop of your own"):
-        accelerator = Accelerator(cpu=True, schedule=hs.Swarm("run"))
-        accelerator.prepare(model, torch.optim.SGD(model.parameters()))
-
-
-def test_a_framework_that_would_give_every_site_the_same_data_is_refused(alone):
-    pytest.importorskip("accelerate")
-    alone(under_a_framework)
-
-
 def damage():
     model, swarm, optimizer = join()
     train(model, optimizer)
-    swarm._close("it is done")
+    swarm._participant.close("it is done")
     head = sites.in_store(Run.head, "run")
     moves = (sites.in_store(lambda run, n=n: run.verdict(n), "run") for n in range(head.turn))
     verdict = next(own for own in moves if own.counted)
@@ -234,7 +220,7 @@ def fork_the_log():
     shutil.copytree("run", "other")
     model, swarm, optimizer = join(url="other")
     train(model, optimizer, 200)
-    swarm._close("it is done")
+    swarm._participant.close("it is done")
     model, _, optimizer = join()
     last = sites.in_store(Run.head, "run").turn
     before = torch.nn.utils.parameters_to_vector(model.parameters())

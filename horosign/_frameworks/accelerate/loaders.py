@@ -33,6 +33,8 @@ class Hooks:
         learner, name = self._learner, "an evaluation"
         is_training = torch.is_grad_enabled() and any(model.training for model in learner.models)
         self._evaluates_at = None if is_training else learner.sync.steps()
+        if not is_training:
+            learner.sync.show_shared_weights()
         if not is_training and self._is_trainers:
             learner.sync.flush_if_outstanding(name)
         elif not is_training and learner.has_schedule:

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from horosign._swarm.loader import Loader
 from horosign._torch import setting
 
 
@@ -25,12 +26,20 @@ def take_charge(trainer: Any) -> None:
     epoch._results.update_metrics = partial(_update_metric, epoch)
     epoch.on_advance_end = partial(_end_batch, epoch)
     fit.on_advance_end = partial(_end_epoch, fit)
+    # A swarm's loader gives each rank its own batches, and needs no DistributedSampler.
+    trainer._data_connector._prepare_dataloader = partial(_prepare_loader, trainer._data_connector)
     for loop in (epoch.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
         loop.on_run_start = partial(_start_evaluation, loop)
 
 
 def _do_nothing() -> None:
     pass
+
+
+def _prepare_loader(connector: Any, loader: object, *args: Any, **kwargs: Any) -> object:
+    if isinstance(loader, Loader):
+        return loader
+    return type(connector)._prepare_dataloader(connector, loader, *args, **kwargs)
 
 
 def _on_sigterm(trainer: Any, number: int, _frame: object) -> None:
@@ -79,6 +88,8 @@ def _end_batch(loop: Any, *args: Any) -> None:
 
 def _end_epoch(loop: Any) -> None:
     type(loop).on_advance_end(loop)
+    if epochs := loop.trainer.strategy._epochs:
+        epochs.follow()
     act_on_signals(loop.trainer)
 
 

@@ -79,7 +79,8 @@ def _choose(
             raise ValueError(f"the file of {whose} is missing beside '{paths[chosen]}'; {REMEDY}")
         part = read(saver)
         weights = rank_files.weights_digest(learner, set(part["trainable"]))
-        if len(part["optimizers"]) != len(learner.optimizers) or part["weights"] != weights:
+        fits = part["weights"] == weights or learner.swarm  # Its run has gone on since.
+        if len(part["optimizers"]) != len(learner.optimizers) or not fits:
             raise ValueError(
                 f"'{paths[saver]}' was saved beside other weights or optimizers; build what was "
                 f"saved, use another checkpoint, or {REMEDY}"
@@ -113,6 +114,8 @@ def resume(
     call, optimizers = staging.call_to("resume from", where), learner.optimizers
     read = functools.cache(lambda saver: rank_files.read(paths, saver, load))
     has_parts = bool(optimizers) and any(call.allgather(bool(paths)))
+    for swarm in learner.sync.swarms:
+        swarm.take_back()
     for optimizer in optimizers:
         Handle(optimizer).attach()  # It may wait for the other ranks.
     with call.together():
@@ -145,6 +148,8 @@ def resume(
             )
         for optimizer in optimizers:
             resuming.ensure_one_state(optimizer, call.failure)
+            if Handle(optimizer).swarm is not None:
+                Handle(optimizer).load_shared_state({})  # It puts the run's weights back.
     learner.sync.after_load()
 
 

@@ -49,7 +49,9 @@ def _means(parts: Sequence[Pending]) -> Iterator[float]:
 class LoggedLoss:
     """Of one call of `train()`."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_site: bool = False) -> None:
+        # One rank can keep the stock mean, unless its `global_step` counts other sites' steps too.
+        self._is_stock = not is_site and queries.size() == 1
         self._steps: list[torch.Tensor] = []  # Of each: a sum of losses, and how many they are.
         self._step: int | None = None
         self._parts: list[Pending] = []
@@ -57,7 +59,7 @@ class LoggedLoss:
         self._total, self._counted = 0.0, 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LoggedLoss, ()
+        return LoggedLoss, (True,)  # It asks for no job.
 
     @contextlib.contextmanager
     def watching(self, trainer: Any) -> Iterator[None]:
@@ -70,15 +72,15 @@ class LoggedLoss:
             self._add(trainer, loss := stock(model, inputs, items), tokens, items)
             return loss
 
-        with overriding(trainer, training_step=stock if queries.size() == 1 else training_step):
+        with overriding(trainer, training_step=stock if self._is_stock else training_step):
             yield
 
     def _add(self, trainer: Any, loss: torch.Tensor, tokens: Any, items: Any) -> None:
         """`loss` is a batch's part of its rank's mean. `items` counts the whole step's tokens."""
-        if trainer.state.global_step != self._step:
+        if (step := trainer.accelerator._learner.sync.steps()) != self._step:
             if len(self._steps) == _MOST_STEPS_IN_A_REPORT:
                 self._send()
-            self._step = trainer.state.global_step
+            self._step = step
             self._steps.append(loss.new_zeros(2, dtype=torch.float32))
         batches = getattr(trainer, "current_gradient_accumulation_steps", 1)
         ranks = queries.size() if trainer.args.average_tokens_across_devices else 1
@@ -101,7 +103,7 @@ class LoggedLoss:
     @contextlib.contextmanager
     def holding_back(self, trainer: Any) -> Iterator[None]:
         """Around the end of a step. A log that it makes is written once its loss has come."""
-        if queries.size() == 1:
+        if self._is_stock:
             yield
             return
         write = trainer.log
@@ -145,7 +147,7 @@ class LoggedLoss:
 
     def finish(self, trainer: Any) -> float | None:
         """The mean of all steps, if it has counted any. Every rank calls it."""
-        if queries.size() == 1:
+        if self._is_stock:
             return None
         self.deliver(trainer)
         self._count(self._take_parts())

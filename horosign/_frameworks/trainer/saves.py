@@ -14,6 +14,7 @@ from horosign._errors import MismatchError
 from horosign._frameworks.private import overriding
 from horosign._frameworks.saves import disk, finding, rank_files, staging
 from horosign._torch import setting
+from horosign._training.handle import Handle, Wrapper
 
 _STEM, _STATE = "checkpoint-", "trainer_state.json"
 
@@ -74,6 +75,22 @@ def _last(folder: str) -> str:
     if (step := finding.last_in(folder, _STEM, _Checkpoint)) is None:
         raise ValueError(f"No valid checkpoint found in output directory ({folder}) on any rank")
     return os.path.join(folder, f"{_STEM}{step}")
+
+
+def has_any(output_dir: str) -> bool:
+    """Whether any rank has a whole checkpoint. Every rank calls it."""
+    return finding.last_in(output_dir, _STEM, _Checkpoint) is not None
+
+
+def last_of_run(output_dir: str, optimizer: Wrapper) -> str | None:
+    """The last checkpoint, if such an optimizer of the same swarm's run has saved it."""
+    if not has_any(output_dir):
+        return None
+    path, handle = find(output_dir, True), Handle(optimizer)
+    saved = _Checkpoint(path).first_part().get("optimizers", ())
+    own = type(optimizer).__name__, handle.shared_state()
+    fits = [(entry.get("kind"), entry["job"]) for entry in saved] == [own]
+    return str(path) if all(allgather_plain(fits, staging.LABEL)) else None
 
 
 def find(output_dir: str, given: Any) -> Any:

@@ -113,6 +113,10 @@ class Schedule(abc.ABC):
         """In all, by another way than through the engine."""
         return 0
 
+    def metrics(self) -> dict[str, float]:
+        """Its own, beside those of every optimizer."""
+        return {}
+
     def shared_state(self) -> dict[str, Any]:
         """What a checkpoint must hold of the schedule itself."""
         return {}
