@@ -6,8 +6,10 @@ horosignrun -np 4 -H a:2,b:2 python -m horosign.bench --parameters 124e6 --step-
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import functools
 import statistics
+import textwrap
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -44,15 +46,17 @@ class _Sample(NamedTuple):
     seconds: float
 
 
+def _once(work: Callable[[], object], device: torch.device) -> float:
+    began = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - began
+
+
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
     """The median time of the slowest rank, over about a third of a second."""
-
-    def once() -> float:
-        began = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter() - began
+    once = functools.partial(_once, work, device)
 
     def slowest(seconds: float) -> float:
         return float(hs.allreduce(torch.tensor(seconds, dtype=torch.float64), op=hs.Max))
@@ -118,6 +122,14 @@ def _seconds_per_parameter(
     return _seconds(optimizer.step, device) / _LOCAL_PARAMETERS
 
 
+def _speed_ratio(device: torch.device) -> float:
+    """Of the fastest rank to the slowest. Each counts its best time, which other load spares."""
+    matrix = torch.ones((4096 if device.type == "cuda" else 512,) * 2, device=device)
+    best = min(_once(lambda: matrix @ matrix, device) for _ in range(20))
+    seconds = hs.allgather(torch.tensor([best], dtype=torch.float64))
+    return float(seconds.max() / seconds.min())
+
+
 def _say(text: str) -> None:
     if hs.rank() == 0:
         print(text, flush=True)
@@ -138,13 +150,14 @@ def _describe(size: float, device: torch.device) -> None:
             _say(f"{name:<16}{parameters:>14,}{figures}")
 
     vote = min(("vote allgather", "vote sharded"), key=lambda name: _estimate(sweeps[name], size))
-    _say(f"\nEstimated ms that a step of {size:,.0f} parameters adds to forward and backward.")
+    _say(f"\nThese are the ms that a step of {size:,.0f} parameters adds to forward and backward.")
     _say("The exchange overlaps backward, so a step pays only for what that does not hide.")
     _say(f"\n{'optimizer':<16}{'by':<16}{'exchange':>10}{'update':>10}")
     for name, make_optimizer in _OPTIMIZERS.items():
         by = "fp32 allreduce" if name.startswith("torch") else vote
         update = size * _seconds_per_parameter(make_optimizer, device)
         _say(f"{name:<16}{by:<16}{_estimate(sweeps[by], size) * 1e3:>10.1f}{update * 1e3:>10.1f}")
+    _say("\nFor a recommendation, pass --step-seconds with the time of your step on one rank.")
 
 
 def _advise(parameters: float, step_seconds: float, device: torch.device) -> None:
@@ -161,22 +174,27 @@ def _advise(parameters: float, step_seconds: float, device: torch.device) -> Non
     adamw = _seconds_per_parameter(_OPTIMIZERS["torch AdamW"], device)
     passes = parameters * max(vote - adamw, 0)
     count = len(voters.ranks or ())
+    ratio = _speed_ratio(device) if len(set(hosts)) > 1 else 1
     job = forecast.Job(parameters, step_seconds, rate, round_trip, count, hs.size(), passes)
+    job = dataclasses.replace(job, speed_ratio=ratio, default_delay=hs.Local(4).delay)
     link = f"{rate * 8e-6:,.1f} Mbit/s, with a round trip of {round_trip * 1e3:.1f} ms"
     _say(f"The link carries {link}.")
+    _say("These are the step times to expect. They leave out waiting for a slower rank.")
     _say(f"\n{'recipe':<16}{'ms a step':>12}{'times alone':>14}")
     for recipe in forecast.recipes(job):
         _say(
             f"{recipe.name:<16}{recipe.seconds * 1e3:>12.1f}{recipe.seconds / step_seconds:>14.2f}"
         )
-    _say("\n".join(["", *forecast.advice(job)]))
+    for line in ["", *forecast.advice(job)]:
+        is_code = line.startswith(" ")
+        _say(line if is_code else textwrap.fill(line, 96, break_on_hyphens=False))
 
 
 def _main() -> None:
     parser = argparse.ArgumentParser(prog="python -m horosign.bench", description=__doc__)
     parser.add_argument("--parameters", type=float, default=25.6e6, help="the size of your model")
     parser.add_argument(
-        "--step-seconds", type=float, help="of your step on one rank alone; chooses a recipe"
+        "--step-seconds", type=float, help="the time of your step on one rank, to get a recipe"
     )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()
@@ -195,7 +213,7 @@ def _main() -> None:
     if arguments.device == "cuda":
         device = torch.device("cuda", hs.local_rank() % torch.cuda.device_count())
     hosts = len(set(_session.current().hosts))
-    _say(f"{hs.size()} ranks on {hosts} host(s), {device.type} tensors")
+    _say(f"This job has {hs.size()} ranks on {hosts} host(s), and uses {device.type} tensors.")
     if arguments.step_seconds is None:
         _describe(arguments.parameters, device)
     else:

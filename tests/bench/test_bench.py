@@ -31,10 +31,12 @@ def test_across_hosts_it_measures_the_link_and_gives_a_line_to_paste():
     assert 12 < mbit < 30 and 45 < round_trip_ms < 90, job.stdout
     # The link bounds each recipe, so a step takes as long as its bits for each parameter do.
     for recipe, bits in {"DDP with fp16": 16 * 3 / 2, "a vote": 1, "Local(4)": 1.25 / 4}.items():
-        (ms,) = re.findall(rf"{re.escape(recipe)} +([\d.]+)", job.stdout)
+        (ms,) = re.findall(rf"{re.escape(recipe)}  +([\d.]+)", job.stdout)
         on_the_wire_ms = bits * 1e9 / (mbit * 1e6) * 1e3
         assert 0.99 * on_the_wire_ms < float(ms) < 1.5 * on_the_wire_ms, job.stdout
     assert re.search(r'hs.Local\(44, 1.1, 0.4.*, voters="hosts"\)', job.stdout)
+    assert re.search(r'Trainer\(.*voters="hosts", muon=True\)', job.stdout)
+    assert "hs.Swarm" in job.stdout
 
 
 @pytest.mark.parametrize("seconds", ["0", "nan"])
