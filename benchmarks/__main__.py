@@ -16,7 +16,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent))
 
 from benchmarks import LeftOut
 
-NAMES = ["race", "step", "hosts", "schedules", "frameworks", "overheads", "kernel-speed"]
+NAMES = ["race", "sites", "step", "hosts", "schedules", "frameworks", "overheads", "kernel-speed"]
 NAMES += ["quality", "bad-voters", "recovery", "swarm"]
 
 

@@ -68,7 +68,7 @@ def accuracy(resume: bool = False) -> None:
             print(f"{label(recipe)}, {case}: warnings name the ranks {own['named']}")
             cells[case] = f"{own['accuracies'][-1]:.1%}"
         rows.append([label(recipe), *cells.values()])
-    put_table("optimizers.md", "Bad voters", [f"Bad ranks of {RANKS}", *CASES], rows)
+    put_table("Bad voters", [f"Bad ranks of {RANKS}", *CASES], rows)
 
     with picture(IMAGES / "bad_voters.png", (13, 3.4), 1, len(CASES), sharey=True) as grid:
         for case, axes in zip(CASES, grid, strict=True):

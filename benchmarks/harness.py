@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import pickle
 import secrets
@@ -9,8 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ParamSpec, TypeVar, cast
@@ -56,9 +57,7 @@ def run(hosts: Hosts, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -
     """Call `work` on every rank of a new job, and return rank 0's result. All must pickle."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        (folder / "call").write_bytes(pickle.dumps((work, args, kwargs)))
-        program = [sys.executable, "-c", "from benchmarks.harness import serve; serve()"]
-        program += [str(folder), "--quick"] if QUICK else [str(folder)]
+        program = _program(folder, functools.partial(work, *args, **kwargs))
         cluster = stack.enter_context(hosts.cluster()) if hosts.count > 1 else None
         if cluster:
             (folder / "shaping").write_text(cluster.shaping("RATE", hosts.burst))
@@ -70,6 +69,31 @@ def run(hosts: Hosts, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -
             launcher = [sys.executable, "-m", "horosignrun", "-np", str(hosts.slots), *hosts.flags]
             _execute([*launcher, *program], {})
         return cast(T, pickle.loads((folder / "result").read_bytes()))
+
+
+def run_apart(
+    calls: Sequence[tuple[namespaces.Host, Callable[[], T]]], variables: dict[str, str]
+) -> list[T]:
+    """Make each call in a job of one rank on its host, all at once. If one fails, all end."""
+    with tempfile.TemporaryDirectory() as parent, ThreadPoolExecutor(len(calls)) as pool:
+        folders = [Path(tempfile.mkdtemp(dir=parent)) for _ in calls]
+        jobs = [
+            pool.submit(_execute, host.command(_program(folder, call)), variables)
+            for (host, call), folder in zip(calls, folders, strict=True)
+        ]
+        try:
+            for job in as_completed(jobs):
+                job.result()
+        finally:
+            for host, _ in calls:
+                host.crash()
+        return [pickle.loads((folder / "result").read_bytes()) for folder in folders]
+
+
+def _program(folder: Path, call: Callable[[], object]) -> list[str]:
+    (folder / "call").write_bytes(pickle.dumps(call))
+    program = [sys.executable, "-c", "from benchmarks.harness import serve; serve()", str(folder)]
+    return program + ["--quick"] * QUICK
 
 
 def _start_by_hand(hosts: Hosts, cluster: namespaces.Cluster | None, program: list[str]) -> None:
@@ -107,9 +131,9 @@ def _shape(script: str, mbit: float) -> None:
 def serve() -> None:
     """A rank's side of `run`."""
     folder = Path(sys.argv[1])
-    work, args, kwargs = pickle.loads((folder / "call").read_bytes())
+    call = pickle.loads((folder / "call").read_bytes())
     hs.init()
-    result = work(*args, **kwargs)
+    result = call()
     if hs.rank() == 0:
         (folder / "result").write_bytes(pickle.dumps(result))
 

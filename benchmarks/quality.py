@@ -17,7 +17,7 @@ from benchmarks.report import IMAGES, MARKERS, picture, put_table
 from benchmarks.runs import Outcome, Runs, trial_of
 from benchmarks.tasks import FASHION_MNIST, LANGUAGE_MODEL, TRANSFORMER, Task
 
-STORED, PAGE = ROOT / "build" / "quality.jsonl", "quality.md"
+STORED = ROOT / "build" / "quality.jsonl"
 # Each optimizer's name and colour.
 LOOKS = {
     "adamw": ("AdamW", "#000000"),
@@ -96,9 +96,9 @@ def recipes() -> None:
         rows.append([own.label, own.with_range(), *peers, share_of_bytes(own.seeds[0])])
         if entrant.on_other_ranks:
             by_ranks.append([own.label, *(cell(own.on(ranks)) for ranks in sizes)])
-    put_table(PAGE, "Recipes", header, rows)
-    put_table(PAGE, "Ranks", ["Contender", *(f"{ranks} ranks" for ranks in sizes)], by_ranks)
-    put_table(PAGE, "Tunings", ["Contender", "Rate: loss"], ([c.label, c.search] for c in field))
+    put_table("Recipes", header, rows)
+    put_table("Ranks", ["Contender", *(f"{ranks} ranks" for ranks in sizes)], by_ranks)
+    put_table("Tunings", ["Contender", "Rate: loss"], ([c.label, c.search] for c in field))
 
     with picture(IMAGES / "recipes.png", (10, 4.5)) as axes:
         for own, marker in zip(field, MARKERS, strict=False):
@@ -133,7 +133,7 @@ def rules() -> None:
         for (task, rates), (by_steps, by_bytes) in zip(starts.items(), grid, strict=True):
             field = [Tuned(runs, task, Entrant(synchronous(rule, rates[rule]))) for rule in RULES]
             rows = [_row_of_rule(own, field[0]) for own in field]
-            put_table(PAGE, task.name, list(rows[0]), (list(row.values()) for row in rows))
+            put_table(task.name, list(rows[0]), (list(row.values()) for row in rows))
             for own in field:
                 searches.setdefault(own.label, [own.label]).append(own.search)
                 losses = np.mean([outcome.losses for outcome in own.seeds], axis=0)
@@ -142,7 +142,7 @@ def rules() -> None:
             by_steps.set(title=f"{task.name}, by steps", xlabel="steps")
             by_steps.set_ylabel("held-out loss (nats)")
             by_bytes.set(title=f"{task.name}, by bytes", xlabel="MB sent by a rank", xscale="log")
-    put_table(PAGE, "Searches", ["Optimizer", *(task.name for task in starts)], searches.values())
+    put_table("Searches", ["Optimizer", *(task.name for task in starts)], searches.values())
 
 
 PARTS = [recipes, rules]

@@ -1,79 +1,78 @@
-"""Each racer's fewest steps to the loss at which dense AdamW ends."""
+"""Each racer's fewest steps to the loss of a race. These runs measure no time."""
 
 import math
 from dataclasses import replace
 from typing import Any
 
-from benchmarks import ROOT
-from benchmarks.recipes import DDP_ADAMW, Racer, Recipe
+from benchmarks import QUICK, ROOT
+from benchmarks.recipes import Racer, Recipe
 from benchmarks.runs import Runs, Trial
 from benchmarks.search import descend
-from benchmarks.tasks import TRANSFORMER
 
-SLOPE = 0.15  # The loss falls by about this much when a run is e times as long.
+PATH = ROOT / "benchmarks" / "race_runs.jsonl"
 NEAR = 0.08  # A run has settled its recipe if it was within this share of the steps needed.
-MOST_STEPS, MOST_LENGTHS = 2400, 8
-
-
-def trial_of_about(steps: float, recipe: Recipe, hosts: int) -> Trial:
-    periods = round(min(steps, MOST_STEPS) / recipe.period)
-    return Trial(TRANSFORMER.name, recipe, periods * recipe.period, hosts)
+MOST_STEPS, MOST_LENGTHS = 4800, 8
 
 
 class RaceRuns(Runs):
-    def __init__(self) -> None:
-        super().__init__(ROOT / "benchmarks" / "race_runs.jsonl")
-        self.target = self[trial_of_about(TRANSFORMER.steps, DDP_ADAMW, 2)].loss
+    def __init__(self, reference: Trial, slope: float) -> None:
+        """The `reference` sets the loss to reach. It falls by `slope` in a run e times as long."""
+        super().__init__(PATH)
+        self._reference, self._slope, self.target = reference, slope, self[reference].loss
+
+    def trial(self, recipe: Recipe, steps: float) -> Trial:
+        """Of about that many steps."""
+        periods = round(min(steps, MOST_STEPS) / recipe.period)
+        hosts = len(recipe.windows) or self._reference.hosts
+        return Trial(self._reference.task, recipe, periods * recipe.period, hosts)
+
+    def stretch(self, loss: float) -> float:
+        """How many times as long a run that ended at `loss` should have been, by the slope."""
+        return math.exp(min((loss - self.target) / self._slope, 10))
+
+    def is_near(self, loss: float) -> bool:
+        return QUICK or abs(self.stretch(loss) - 1) <= NEAR
 
     def needed(self, trial: Trial) -> float:
-        """The steps that its recipe needs, by the slope."""
-        return trial.steps * math.exp(min((self[trial].loss - self.target) / SLOPE, 10))
+        return trial.steps * self.stretch(self[trial].loss)
 
-    def is_settled(self, trial: Trial) -> bool:
-        return abs(self.needed(trial) / trial.steps - 1) <= NEAR
-
-    def nearest(self, recipe: Recipe, hosts: int, steps: float) -> Trial:
+    def nearest(self, recipe: Recipe, steps: float) -> Trial:
         """Its stored run that ended nearest to the target, or else a new one of `steps`."""
-        own = (trial for trial in self.results if (trial.recipe, trial.hosts) == (recipe, hosts))
-        new = trial_of_about(steps, recipe, hosts)
+        new = self.trial(recipe, steps)
+        own = (trial for trial in self.results if replace(trial, steps=new.steps) == new)
         return min(own, key=lambda trial: abs(self[trial].loss - self.target), default=new)
 
-    def best(self, hosts: int) -> list[Trial]:
-        """For each contender, size and delay, its settled run that needs the fewest steps."""
+    def best(self, contender: str) -> dict[Recipe, float]:
+        """For each size, delay and set of machines, its best settled recipe with the steps."""
         kinds: dict[object, list[Trial]] = {}
-        for trial in self.results:
+        for trial, outcome in self.results.items():
             recipe = trial.recipe
-            if trial == self.nearest(recipe, hosts, trial.steps) and self.is_settled(trial):
-                kinds.setdefault((recipe.contender, recipe.size, recipe.delay), []).append(trial)
-        return [min(own, key=self.needed) for own in kinds.values()]
+            is_own = recipe.contender == contender and trial == self.nearest(recipe, trial.steps)
+            if is_own and self.is_near(outcome.loss):
+                kinds.setdefault((recipe.size, recipe.delay, recipe.windows), []).append(trial)
+        if not kinds:
+            raise RuntimeError(f"{PATH} has no run of {contender} near the loss; run `search`")
+        trials = (min(own, key=self.needed) for own in kinds.values())
+        return {trial.recipe: self.needed(trial) for trial in trials}
 
     def _changed(self, trial: Trial, **changes: Any) -> Trial:
-        return self.nearest(replace(trial.recipe, **changes), trial.hosts, self.needed(trial))
+        return self.nearest(replace(trial.recipe, **changes), self.needed(trial))
 
-    def _settled(self, recipe: Recipe, hosts: int, steps: float) -> Trial:
-        trial = self.nearest(recipe, hosts, steps)
+    def settled(self, recipe: Recipe, steps: float) -> Trial:
+        trial = self.nearest(recipe, steps)
         for _ in range(MOST_LENGTHS):
-            if self.is_settled(trial) or trial.steps >= MOST_STEPS * (1 - NEAR):
+            if self.is_near(self[trial].loss) or trial.steps >= MOST_STEPS * (1 - NEAR):
                 return trial
-            trial = trial_of_about(self.needed(trial), recipe, hosts)
-        raise RuntimeError(f"no length of run settles {recipe}; raise NEAR, or correct SLOPE")
+            trial = self.trial(recipe, self.needed(trial))
+        raise RuntimeError(f"no length of run settles {recipe}; raise NEAR, or correct the slope")
 
     def tune(self, racer: Racer) -> None:
-        """On two hosts. Four take the tuning that two have found for the nearest size."""
-
         def other_rates(trial: Trial) -> list[Trial]:
             return [self._changed(trial, lr=trial.recipe.lr * factor) for factor in (2, 0.5)]
 
-        best, *_ = descend(self.nearest(racer.start, 2, racer.steps), other_rates, self.needed)
+        best, *_ = descend(self.nearest(racer.start, racer.steps), other_rates, self.needed)
         for change in racer.changes:
             best = min(best, self._changed(best, **change), key=self.needed)
-        best = self._settled(best.recipe, 2, best.steps)
-        # The factors are guesses at how many more steps a longer round or more hosts need.
-        for size in racer.sizes:
-            steps = self.needed(best) * (size / best.recipe.size) ** 0.08
-            self._settled(replace(best.recipe, size=size), 2, steps)
-        own = [trial for trial in self.best(2) if trial.recipe.contender == best.recipe.contender]
-        for size in racer.sizes_on_four:
-            near = min(own, key=lambda trial: abs(trial.recipe.size - size), default=best)
-            steps = self.needed(near) * (1 + size**0.5 / 30)
-            self._settled(replace(near.recipe, size=size), 4, steps)
+        best = self.settled(best.recipe, best.steps)
+        for variant in racer.variants:
+            self.settled(replace(best.recipe, **variant), self.needed(best))

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 ALONE, FP32, FP16, POWER_SGD = "no communication", "DDP fp32", "DDP fp16", "DDP PowerSGD"
 AVERAGER, DILOCO = "PeriodicModelAverager", "torchft's streaming DiLoCo"
 DENSE, VOTE, LOCAL = "horosign's averaging", "horosign's vote", "horosign's Local"
-DELAYED, ASYNC = "horosign's Delayed", "horosign's Async"
+DELAYED, ASYNC, SWARM = "horosign's Delayed", "horosign's Async", "horosign's Swarm"
 
 FRAGMENTS = 8  # Of the model, which DiLoCo sends one after another.
 SEEDS = (0, 1, 2)
@@ -25,9 +25,10 @@ class Recipe:
     lr: float = 8e-3
     warm_up: float = 0.1  # As a share of the run.
     clip: float | None = None
-    size: int = 0  # The steps of a round, or PowerSGD's rank.
+    size: int = 0  # The steps of a round. Under Swarm, the fewest.
     outer: tuple[float, float] = (1.0, 0.0)  # A rate, and Nesterov's momentum.
     mix: float = 0.0  # The share of its own weights that a DiLoCo rank keeps at a sync.
+    windows: tuple[int, ...] = ()  # Each rank's batch, unless they share the task's evenly.
     # The arguments of that name of horosign's optimizer and schedules.
     delay: int = 1
     bits: int = 1
@@ -43,6 +44,17 @@ class Recipe:
     @property
     def contender(self) -> str:
         return f"{self.way}, {'Muon' if self.has_muon else 'AdamW'}"
+
+    @property
+    def tuning(self) -> str:
+        """For a table."""
+        words = [f"rate {self.lr:g}"]
+        words += [f"rounds of {self.size}"] * bool(self.size)
+        words += [f"delay {self.delay}"] * (self.way == LOCAL)
+        words += ["outer step {:g}, {:g}".format(*self.outer)] * (self.outer != (1, 0))
+        words += [f"mix {self.mix:g}"] * bool(self.mix)
+        words += [f"batches of {'+'.join(map(str, self.windows))}"] * (len(self.windows) > 1)
+        return ", ".join(words)
 
     @property
     def period(self) -> int:
@@ -100,36 +112,13 @@ SCHEDULES = {
 
 
 class Racer(NamedTuple):
-    """In the race to a fixed loss."""
+    """In a race to a fixed loss."""
 
     start: Recipe
     steps: int  # A first guess.
     changes: Sequence[dict[str, Any]] = ()  # Tried after the rate. Each is kept if it is better.
-    sizes: Sequence[int] = ()  # Others to offer with the best tuning. Each link picks its own.
-    sizes_on_four: Sequence[int] = ()  # To run on four hosts too.
+    # Of the best tuning. They change the time of a step, so the race chooses among them.
+    variants: Sequence[dict[str, Any]] = ()
 
 
-DDP_ADAMW = replace(
-    ADAMW, way=FP32
-)  # As the quality study has tuned it. It sets the loss to reach.
-_DILOCO: dict[str, Any] = {"way": DILOCO, "outer": (1.0, 0.4), "mix": 0.5}
-_OUTER_STEPS: list[dict[str, Any]] = [{"mix": 0.0}, {"outer": (1.0, 0.0)}, {"outer": (1.0, 0.7)}]
-_LONGER: dict[str, Any] = {"size": 8, "outer": (1.0, 0.4)}
-RACE = [
-    Racer(Recipe(FP32, "muon", 1.6e-2), 400),
-    Racer(
-        Recipe(LOCAL, "muon", 1.6e-2, size=4, delay=2),  # Which hides a round trip of 50 ms too.
-        400,
-        [{"outer": (0.8, 0.6)}, {"delay": 1}, _LONGER, _LONGER | {"lr": 8e-3}],
-        sizes=[8],
-        sizes_on_four=[8],
-    ),
-    Racer(replace(MUON, lr=1.6e-2, size=64, **_DILOCO), 560, _OUTER_STEPS, [16, 88], [96]),
-    Racer(replace(ADAMW, size=80, **_DILOCO), 1000, _OUTER_STEPS, [16, 104], [112]),
-    Racer(Recipe(VOTE, "signmuon", 1.6e-2), 400, sizes_on_four=[0]),
-    Racer(replace(ADAMW, way=LOCAL, size=4, delay=2), 700),
-    Racer(Recipe(AVERAGER, "muon", size=128), 600, sizes=[16]),
-    Racer(replace(ADAMW, way=AVERAGER, lr=4e-3, size=256), 1100, sizes=[16]),
-    Racer(Recipe(POWER_SGD, "muon", size=4), 800),
-    Racer(replace(ADAMW, way=POWER_SGD, lr=4e-3, size=4), 900),
-]
+DDP_ADAMW = replace(ADAMW, way=FP32)  # As the quality study has tuned it.

@@ -30,13 +30,14 @@ def print_columns(corner: str, columns: Mapping[str, Mapping[str, object]]) -> N
     print_table([corner, *columns], rows)
 
 
-def put_table(page: str, name: str, header: Row, rows: Iterable[Row]) -> None:
-    """Print it, and replace what stands between the page's two comments for `name`."""
+def put_table(name: str, header: Row, rows: Iterable[Row]) -> None:
+    """Print it, and replace what stands between two comments for `name` on any page of docs/."""
     table, start, end = print_table(header, rows), f"<!-- {name} -->", f"<!-- end of {name} -->"
-    text = (DOCS / page).read_text(encoding="utf-8")
-    before, after = text[: text.index(start)], text[text.index(end) :]
-    if not QUICK:
-        (DOCS / page).write_text(f"{before}{start}\n{table}\n{after}", encoding="utf-8")
+    for page in DOCS.rglob("*.md"):
+        text = page.read_text(encoding="utf-8")
+        if start in text and not QUICK:
+            before, after = text[: text.index(start)], text[text.index(end) :]
+            page.write_text(f"{before}{start}\n{table}\n{after}", encoding="utf-8")
 
 
 @contextlib.contextmanager
@@ -50,20 +51,19 @@ def picture(path: Path, inches: tuple[float, float], *grid: int, **sharing: Any)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     entries = figure.axes[0].get_legend_handles_labels()
-    figure.legend(*entries, loc="outside right upper", frameon=False)
+    if entries[0]:
+        figure.legend(*entries, loc="outside right upper", frameon=False)
     path = RESULTS / f"quick-{path.name}" if QUICK else path
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=100, metadata={"Date": None, "Creator": None})
     print(f"\nThe plot is {path}")
 
 
-def compare_runs(title: str, path: Path, curves: Mapping[str, Curve], target: float = 0) -> None:
+def compare_runs(title: str, path: Path, curves: Mapping[str, Curve]) -> None:
     """The result of a race on the clock: where each run ended, and a picture of its way there."""
     ends = ([name, f"{own[-1][0]:.1f}", f"{own[-1][1]:.4f}"] for name, own in curves.items())
     print_table([title, "Seconds", "Held-out loss"], ends)
     with picture(path, (10, 3.8)) as axes:
         for (name, curve), marker in zip(curves.items(), itertools.cycle(MARKERS)):
             axes.plot(*zip(*curve, strict=True), marker=marker, label=name)
-        if target:
-            axes.axhline(target, color="gray", linewidth=0.8)
         axes.set(xlabel="seconds", ylabel="held-out loss, nats per byte", xlim=(0, None))

@@ -1,28 +1,22 @@
-"""Whole runs, each a job of its own: to learn the loss that one reaches, or on the clock."""
+"""Whole runs, each a job of its own: to learn the loss that one reaches."""
 
-import copy
 import functools
 import math
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import fashion_mnist
 import horosign as hs
 from benchmarks import QUICK, training
-from benchmarks.harness import Hosts, largest, run
+from benchmarks.harness import Hosts, run
 from benchmarks.recipes import LOCAL, SCHEDULES, Recipe, other_rates, synchronous
-from benchmarks.report import Curve
 from benchmarks.search import descend
 from benchmarks.store import Store
-from benchmarks.tasks import FASHION_MNIST, TASKS, TRANSFORMER, UNFLUSHED, Task
+from benchmarks.tasks import FASHION_MNIST, TASKS, UNFLUSHED, Task
 
 SEARCH_RANKS = 4
-SNAPSHOTS = 8
 _STUDY_KEYS = "task", "contender", "tuning", "ranks", "seed"
 
 
@@ -40,6 +34,7 @@ class Trial:
     def smallest(self) -> "Trial":
         """For the quick form. All that a search would try come to the same run."""
         recipe = replace(self.recipe, lr=1e-3, warm_up=0.1, clip=None)
+        recipe = replace(recipe, windows=recipe.windows[:2])
         return Trial(self.task, recipe, 16, min(self.hosts, 2), min(self.slots, 2))
 
 
@@ -94,17 +89,15 @@ def measure(trial: Trial) -> Outcome:
 
 
 def _recipe(fields: Any) -> Recipe:
-    return replace(Recipe(**fields), outer=tuple(fields["outer"]))
+    recipe = Recipe(**fields)
+    return replace(recipe, outer=tuple(fields["outer"]), windows=tuple(recipe.windows))
 
 
 def _parse(line: Any) -> tuple[Trial, Outcome]:
     match line:
         case [trial, outcome]:
             return Trial(**trial | {"recipe": _recipe(trial["recipe"])}), Outcome(**outcome)
-        # The rest are the earlier formats of the race, the quality studies and the schedules.
-        case {"setting": fields, "hosts": hosts, "steps": steps, "loss": loss}:
-            recipe = _recipe(fields if fields["way"] == LOCAL else fields | {"delay": 1})
-            return Trial(TRANSFORMER.name, recipe, steps, hosts), Outcome([steps], [loss])
+        # The rest are the earlier formats of the quality studies and the schedules.
         case {"contender": _}:
             task, own, tuning, ranks, seed = map(line.pop, _STUDY_KEYS)
             size, outer = own.pop("local"), (own.pop("outer_lr"), own.pop("outer_momentum"))
@@ -148,26 +141,3 @@ class Runs(Store[Trial, Outcome]):
             text += f": {loss:.3f}" if math.isfinite(loss) else ": diverged"
             cells.append(f"**{text}**" if recipe == best else text)
         return ", ".join(cells)
-
-
-def _time(trial: Trial, pauses: Mapping[int, float]) -> Curve:
-    """Copies of the model are judged afterwards, so that the link never gets a rest."""
-    task, snapshots = TASKS[trial.task], list[tuple[float, torch.nn.Module]]()
-    with training.start(task, trial.recipe, trial.steps, trial.seed) as own:
-        hs.barrier()
-        began = time.perf_counter()
-        for number in range(1, SNAPSHOTS + 1):
-            # They lie closer together at first, where the loss falls fastest.
-            while own.done < round(trial.steps * (number / SNAPSHOTS) ** 1.5):
-                own.step(pauses.get(hs.rank(), 0))
-            if number == SNAPSHOTS:
-                own.flush()
-            with own.judged_weights():
-                snapshots.append((time.perf_counter() - began, copy.deepcopy(own.model)))
-        own.check()
-    return [(largest(seconds), task.held_out_loss(model)) for seconds, model in snapshots]
-
-
-def on_the_clock(trial: Trial, hosts: Hosts, pauses: Mapping[int, float] | None = None) -> Curve:
-    """A whole run with its last flush. `pauses` has the seconds that ranks add to every step."""
-    return run(hosts, _time, trial.smallest() if QUICK else trial, pauses or {})

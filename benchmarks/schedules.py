@@ -16,10 +16,11 @@ import torch
 import horosign as hs
 import language_model
 from benchmarks import ROOT, sized
+from benchmarks.clock import Conditions, on_the_clock
 from benchmarks.harness import Hosts, require_equal_replicas, run
 from benchmarks.recipes import SCHEDULES, VOTE
 from benchmarks.report import IMAGES, Row, compare_runs, print_table
-from benchmarks.runs import Runs, Trial, on_the_clock, trial_of
+from benchmarks.runs import Runs, Trial, trial_of
 from benchmarks.tasks import UNFLUSHED
 
 Rule = Callable[..., torch.optim.Optimizer]
@@ -150,7 +151,8 @@ def plot() -> None:
     # With the usual burst, a whole ballot of this small model would pass without delay.
     hosts = Hosts(sized(RANKS, quick=2), mbit=MBIT, burst="4kb")
     searches, pauses = _searches(Runs(STORED)), {hosts.count - 1: 0.02}
-    curves = {name: on_the_clock(searches[name][0], hosts, pauses) for name in PLOTTED}
+    given = Conditions(pauses=pauses)
+    curves = {name: on_the_clock(searches[name][0], hosts, given).curve for name in PLOTTED}
     compare_runs(f"{UNFLUSHED.steps} steps at {MBIT} Mbit/s", IMAGES / "schedules.svg", curves)
 
 

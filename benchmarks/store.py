@@ -23,6 +23,12 @@ class Store(Generic[K, V]):
         lines = path.read_text().splitlines() if resume and path.exists() else []
         self.results = dict(parse(json.loads(line)) for line in lines)
 
+    def forget(self, is_stale: Callable[[K], bool]) -> None:
+        self.results = {key: own for key, own in self.results.items() if not is_stale(key)}
+        if not QUICK and self._path.exists():
+            lines = (json.dumps(pair, default=asdict) + "\n" for pair in self.results.items())
+            self._path.write_text("".join(lines))
+
     def ensure(self, key: K, measure: Callable[..., V], *args: object) -> V:
         """The stored value. If there is none, it is `measure(*args)`."""
         if key not in self.results:

@@ -2,7 +2,7 @@
 
 import functools
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -28,21 +28,24 @@ class Task:
     evaluations: int = 1  # Each follows a flush.
     repeats: bool = True  # Whether a sample may be drawn twice in one pass over the data.
 
-    def batches(self, seed: int) -> Iterator[torch.Tensor]:
-        """This rank's, without end."""
-        share, rest = divmod(self.batch_size, hs.size())
-        if rest:
+    def batches(self, seed: int, shares: Sequence[int] = ()) -> Iterator[torch.Tensor]:
+        """This rank's, without end. `shares` has each rank's samples, in place of `batch_size`."""
+        if not shares and self.batch_size % hs.size():
             common.fail(f"{hs.size()} ranks cannot share a batch of {self.batch_size} evenly")
+        shares = shares or [self.batch_size // hs.size()] * hs.size()
+        first, share, total = sum(shares[: hs.rank()]), shares[hs.rank()], sum(shares)
         train, generator = self.load()[0], torch.Generator().manual_seed(seed)
         order = torch.empty(0, dtype=torch.int64)
         while True:
             if self.repeats:
-                yield train[common.draw(len(train), share, generator)]
+                yield train[
+                    torch.randint(len(train), (total,), generator=generator)[first:][:share]
+                ]
                 continue
-            if len(order) < self.batch_size:
+            if len(order) < total:
                 order = torch.cat([order, torch.randperm(len(train), generator=generator)])
-            yield train[order[share * hs.rank() :][:share]]
-            order = order[self.batch_size :]
+            yield train[order[first:][:share]]
+            order = order[total:]
 
     def held_out_loss(self, model: torch.nn.Module) -> float:
         return common.mean_over(self.load()[1], functools.partial(self.loss_of, model))
@@ -70,7 +73,15 @@ _CLOTHES = fashion_mnist.Classifier, functools.cache(fashion_mnist.load), fashio
 TRANSFORMER = Task(
     "Transformer", _WIDER, python_source, language_model.loss_of, 640, 32, repeats=False
 )
+# Its batch is that of one site. Four sites' steps take a small part of two cores.
+SMALL = replace(
+    TRANSFORMER,
+    name="Small transformer",
+    model=language_model.Transformer,
+    steps=800,
+    batch_size=4,
+)
 LANGUAGE_MODEL = Task("Language model", *_MANUAL, steps=400, batch_size=32, evaluations=8)
 UNFLUSHED = replace(LANGUAGE_MODEL, name="Language model, with one flush", evaluations=1)
 FASHION_MNIST = Task("Fashion-MNIST", *_CLOTHES, steps=240, batch_size=256, evaluations=8)
-TASKS = {task.name: task for task in (TRANSFORMER, LANGUAGE_MODEL, UNFLUSHED, FASHION_MNIST)}
+TASKS = {task.name: task for task in (TRANSFORMER, SMALL, LANGUAGE_MODEL, UNFLUSHED, FASHION_MNIST)}

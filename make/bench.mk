@@ -2,22 +2,30 @@
 # network namespaces. ARGS=--quick tries one in its smallest form, and ARGS=--help lists its flags.
 BENCH := python -m benchmarks
 
-.PHONY: bench bench-race bench-search bench-step bench-transports bench-hosts bench-schedules \
+.PHONY: bench bench-race bench-heats bench-sites bench-search bench-step bench-transports \
+  bench-hosts bench-schedules \
   bench-frameworks bench-overheads bench-kernels quality quality-rules quality-schedules \
   plot-schedules bad-voters recovery stress stress-loops check-frameworks examples finetune
 
 $(VENV)/.requirements-bench: | $(VENV)/.requirements-dev
 
-bench: build tools $(VENV)/.requirements-bench
-	$(BENCH) race times $(ARGS)
+bench: bench-race bench-sites
 	$(BENCH) step $(ARGS)
 	$(BENCH) hosts step $(ARGS)
 
 bench-race: build tools $(VENV)/.requirements-bench
 	$(BENCH) race times $(ARGS)
 
+bench-heats: build tools $(VENV)/.requirements-bench
+	$(BENCH) race heats $(ARGS)
+
+# All three races, or some: make bench-sites ARGS="--races unequal"
+bench-sites: build tools minio $(VENV)/.requirements-bench
+	$(BENCH) sites times $(ARGS)
+
 bench-search: build tools $(VENV)/.requirements-bench
 	$(BENCH) race search $(ARGS)
+	$(BENCH) sites search $(ARGS)
 
 bench-step: build tools
 	$(BENCH) step ddp $(ARGS)

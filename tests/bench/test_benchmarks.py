@@ -66,12 +66,34 @@ def test_an_interrupted_search_goes_on_from_its_file(load, tmp_path, monkeypatch
     assert trained == [8, 4, 16, 16, 32]
 
 
-def test_the_recorded_race_gives_the_steps_in_the_docs(load):
-    race, runs = load("race"), load("race_search").RaceRuns()
-    steps = {(r.contender, r.size, r.delay): n for r, n in race.steps_needed(runs, 2).items()}
-    assert runs.target == 1.4768
-    assert round(steps["horosign's Local, Muon", 4, 1]) == 371
-    assert round(steps["torchft's streaming DiLoCo, Muon", 88, 1]) == 501
+def test_the_stored_search_has_every_racer_near_the_loss_of_its_race(load, monkeypatch):
+    monkeypatch.setattr(load("runs"), "measure", lambda trial: pytest.fail(f"it lacks {trial}"))
+    race, sites = load("race"), load("sites")
+    for runs, racers in (
+        (race.searched(), [race.DENSE, race.OURS, race.PEER, *race.OTHERS]),
+        (sites.RaceRuns(sites._alone(), sites.SLOPE), sites.PEERS),
+    ):
+        assert all(runs.best(racer.start.contender) for racer in racers)
+
+
+def test_a_race_runs_again_only_what_ended_far_off_or_is_forgotten(load, tmp_path, monkeypatch):
+    clock, race, lengths = load("clock"), load("race"), []
+    monkeypatch.setattr(clock, "RESULTS", tmp_path)
+    search = race.searched()
+
+    def timer(trial, _):
+        lengths.append(trial.steps)
+        loss = search.target + race.SLOPE * math.log(400 / trial.steps)
+        return [clock.Timed([(trial.steps / 10, loss)], trial.steps, 0.1, 0, 0, 0)]
+
+    for again in ("", "", "torchft", "horosign"):
+        own = clock.Race("race", search, again)
+        assert own.settled(race.OURS.start, 200, "a link", timer, range(1)).seconds() == [40]
+    assert lengths == [200, 400, 200, 400]
+
+
+def test_a_ratio_has_the_range_of_every_pair_of_runs(load):
+    assert load("clock").ratio([4, 6, 5], [2, 2.5, 1]) == "2.50 (1.60 to 6.00)"
 
 
 def test_the_studies_open_their_files_of_earlier_formats(load, tmp_path):
