@@ -65,7 +65,9 @@ def draw(history: History, status: Status) -> Figure:
     machines = history.machines(alive)
     unit, size = next((own for own in _UNITS if head.clock >= 3 * own[1]), _UNITS[-1])
     heights = 3.2, 2.2, 0.5 + 0.2 * min(len(machines), _MOST_NAMED_ROWS)
-    figure = Figure(figsize=(12, sum(heights) + 1), layout="constrained")
+    labels = [_label(stays) for stays in machines]
+    width = 10 + 0.13 * max(map(len, labels), default=0)  # They stand on both sides of the axes.
+    figure = Figure(figsize=(width, sum(heights) + 1), layout="constrained")
     loss, speed, presence = figure.subplots(3, sharex=True, height_ratios=heights)
     for row, stays in enumerate(machines):
         _draw_curves(loss, speed, stays, size, _colour(row))
@@ -77,7 +79,6 @@ def draw(history: History, status: Status) -> Figure:
     _scale_loss(loss, [p.loss for own in history.stays.values() for p in own.points.values()])
     speed.set_ylabel("samples a second")
     speed.set_ylim(0, 1.05 * speed.get_ylim()[1] if machines else 1)
-    labels = [_label(stays) for stays in machines]
     named = range(0, len(machines), math.ceil(len(machines) / _MOST_NAMED_ROWS) or 1)
     presence.set_yticks(named, [labels[row] for row in named], parse_math=False, fontsize=9)
     presence.set_ylim(max(len(machines), 1) - 0.3, -0.7)
