@@ -1,7 +1,7 @@
 # hs.Swarm. See docs/swarm.md.
 MINIO := build/minio/bin/minio
 
-.PHONY: demo-swarm soak-swarm bench-swarm minio
+.PHONY: demo-swarm soak-swarm check-swarm bench-swarm minio
 
 demo-swarm: build $(VENV)/.requirements-test
 	python examples/swarm_demo.py $(ARGS)
@@ -9,6 +9,10 @@ demo-swarm: build $(VENV)/.requirements-test
 # At least 200 faults. Other faults: SEED=2
 soak-swarm: build tools minio
 	SEED=$(SEED) pytest -m long -rP tests/swarm/test_hosts.py $(ARGS)
+
+# The guide and examples/swarm_lora.py, on test hosts. It downloads distilgpt2.
+check-swarm: build tools minio
+	pytest -m long -rP tests/examples/test_swarm_lora.py $(ARGS)
 
 bench-swarm: build tools minio
 	$(BENCH) swarm $(ARGS)
