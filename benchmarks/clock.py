@@ -61,6 +61,7 @@ class Timed:
     tail_seconds: float  # From the last step to the end.
     start_seconds: float  # Of building the model and connecting, which is off the clock.
     checksum: float
+    busy_cores: float = 0  # Of the whole machine, on average. Near all of them, times are too long.
 
     @property
     def seconds(self) -> float:
@@ -69,6 +70,11 @@ class Timed:
     @property
     def loss(self) -> float:
         return self.curve[-1][1]
+
+
+def _idle_seconds() -> float:
+    """Of all cores together, since the machine started."""
+    return float(Path("/proc/uptime").read_text().split()[1])
 
 
 @contextlib.contextmanager
@@ -92,6 +98,7 @@ def time_run(trial: Trial, given: Conditions) -> Timed:
         hs.barrier()
         if given.away_seconds and hs.rank() == min(1, hs.size() - 1):
             own.enter_context(_frozen_for(given.away_seconds))
+        idle = _idle_seconds()
         began = stepped = time.perf_counter()
         for number in range(1, given.snapshots + 1):
             # They lie closer together at first, where the loss falls fastest.
@@ -102,12 +109,13 @@ def time_run(trial: Trial, given: Conditions) -> Timed:
                 own.flush()
             with own.judged_weights():
                 snapshots.append((time.perf_counter() - began, copy.deepcopy(own.model)))
+        busy = (os.cpu_count() or 1) - (_idle_seconds() - idle) / (time.perf_counter() - began)
         own.check()
     curve = [(largest(seconds), task.held_out_loss(model)) for seconds, model in snapshots]
     checksum = sum(float(weight.detach().double().sum()) for weight in own.model.parameters())
     stepping = stepped - began
     tail = curve[-1][0] - stepping
-    return Timed(curve, steps, stepping / max(steps, 1), tail, start_seconds, checksum)
+    return Timed(curve, steps, stepping / max(steps, 1), tail, start_seconds, checksum, busy)
 
 
 def on_the_clock(trial: Trial, hosts: Hosts, given: Conditions) -> Timed:
@@ -162,7 +170,13 @@ class Race:
 
     def print_entries(self, title: str, entries: Mapping[str, Entry]) -> None:
         header = [f"{title}, to a loss of {self.search.target:.4f}", "Settings", "Steps", "Seconds"]
-        header += ["Held-out loss", "ms a step", "After the last step, s", "Start-up, s"]
+        header += [
+            "Held-out loss",
+            "ms a step",
+            "After the last step, s",
+            "Start-up, s",
+            "Busy cores",
+        ]
         rows = [
             [
                 *(name, trial.recipe.tuning, trial.steps),
@@ -171,6 +185,7 @@ class Race:
                 spread([own.step_seconds * 1e3 for own in runs], 0),
                 spread([own.tail_seconds for own in runs], 1),
                 spread([own.start_seconds for own in runs], 1),
+                spread([own.busy_cores for own in runs], 1),
             ]
             for name, (trial, runs) in entries.items()
         ]

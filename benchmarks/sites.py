@@ -32,7 +32,7 @@ from benchmarks.training import STORE_URL
 from support import minio
 
 SLOPE = 0.22
-RUNS, AWAY_SECONDS = sized(3, quick=1), sized(15.0, quick=0.2)
+RUNS, AWAY_SECONDS = sized(3, quick=1), sized(14.0, quick=0.2)
 MOST_MACHINES_AT_ONCE = 6  # Runs of a peer go side by side if they need no more.
 LOST_WHILE_AWAY = 0.25  # A guess at the share of torchft's steps then that it must make up.
 UNEQUAL = (1, 1, 1 / 2, 1 / 4)
@@ -44,14 +44,14 @@ PEERS = [
     Racer(
         Recipe(LOCAL, "muon", 1.2e-2, size=4, windows=(4, 4)),
         540,
-        [{"outer": (1.25, 0.0)}],
+        [{"outer": (1.25, 0.0)}, {"size": 1}],
         _MACHINES,
     ),
     Racer(
         Recipe(DILOCO, "muon", 1.2e-2, size=16, outer=(1.0, 0.4), windows=(4, 4)),
         560,
         [{"outer": (1.0, 0.0)}, {"outer": (1.0, 0.7)}, {"mix": 0.5}],
-        [{"size": 24}, *({"size": 24} | own for own in _MACHINES[:2])],
+        _MACHINES[:2],
     ),
 ]
 
@@ -64,9 +64,9 @@ class Course(NamedTuple):
 
 
 COURSES = {
-    "equal": Course("4 equal sites", (1, 1, 1, 1), 1500),
-    "unequal": Course("Speeds 1, 1, 1/2, 1/4", UNEQUAL, 1350),
-    "away": Course("Speeds 1, 1, 1/2, 1/4, a fast one away", UNEQUAL, 1350, has_absence=True),
+    "equal": Course("4 equal sites", (1, 1, 1, 1), 1300),
+    "unequal": Course("Speeds 1, 1, 1/2, 1/4", UNEQUAL, 1160),
+    "away": Course("Speeds 1, 1, 1/2, 1/4, a fast one away", UNEQUAL, 1180, has_absence=True),
 }
 CHOICES = {"races": list(COURSES)}
 
@@ -143,11 +143,12 @@ def _plan(recipe: Recipe, steps: float, link: Hosts, given: Conditions) -> Plan:
     step, machines = given.pad, len(recipe.windows)
     if recipe.windows[:2] != (4, 4):  # It does not use that one.
         given = replace(given, away_seconds=0)
+    a_bit_each = sum(map(torch.numel, SMALL.model().parameters())) / (link.mbit * 1e6)
     if recipe.way == LOCAL:
-        return Plan(steps * step + given.away_seconds, recipe, steps, given)
+        wire = 1.25 * (machines - 1) * a_bit_each / recipe.size + 1.5 * link.round_trip
+        return Plan(steps * max(step, wire) + given.away_seconds, recipe, steps, given)
     # A fragment must arrive within all but one step of its period.
-    bits = 32 * sum(map(torch.numel, SMALL.model().parameters())) / FRAGMENTS
-    wire = bits * 2 * (machines - 1) / machines / (link.mbit * 1e6) + 2 * link.round_trip
+    wire = 64 * (machines - 1) / machines * a_bit_each / FRAGMENTS + 2 * link.round_trip
     steps += LOST_WHILE_AWAY * given.away_seconds / step
     return Plan(steps * max(step, (wire + step) / recipe.period), recipe, steps, given)
 
@@ -166,7 +167,7 @@ def _draw(alone: Entry, swarm: Entry, target: float, mbit: float) -> None:
     """The first run of each."""
     with picture(IMAGES / "race.png", (8, 3.8)) as axes:
         lines = [
-            ("The fastest machine alone", alone, "tab:gray"),
+            ("The fastest alone", alone, "tab:gray"),
             ("All four under hs.Swarm", swarm, "tab:blue"),
         ]
         for name, entry, color in lines:
@@ -176,7 +177,8 @@ def _draw(alone: Entry, swarm: Entry, target: float, mbit: float) -> None:
             style = {"color": color, "fontweight": "bold", "ha": "right", "va": "top"}
             axes.annotate(text, place, (4, -8), textcoords="offset points", **style)
         axes.axhline(target, color="black", linewidth=0.6, linestyle="--")
-        axes.set(xlabel="seconds", ylabel="held-out loss, nats per byte", xlim=(0, None))
+        axes.set(ylabel="held-out loss, nats per byte", xlim=(0, None))
+        axes.set_xlabel("seconds, with a sleep in each step for the device's time")
         axes.set_ylim(target - 0.12, target + 0.9)
         title = f"Machines of speeds 1, 1, 1/2 and 1/4, through a bucket at {mbit:g} Mbit/s"
         axes.set_title(title, loc="left")
@@ -185,7 +187,7 @@ def _draw(alone: Entry, swarm: Entry, target: float, mbit: float) -> None:
 def times(
     races: tuple[str, ...] = tuple(COURSES),
     runs: int = RUNS,
-    lr: float = 1.2e-2,
+    lr: float = 2.4e-2,
     min_steps: int = 4,
     outer_lr: float = 1.0,
     steps: int = 0,
