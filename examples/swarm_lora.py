@@ -25,7 +25,7 @@ def main() -> None:
     add("url", nargs="?", help="of the run: a bucket or a folder (default: train alone)")
     add("--text", type=Path, metavar="FILE", help="UTF-8 text to train on")
     add("--model", default="distilbert/distilgpt2", help="name or folder (default: %(default)s)")
-    add("--paragraphs", type=common.count, default=768, help="at most (default: %(default)s)")
+    add("--paragraphs", type=common.count, default=640, help="at most (default: %(default)s)")
     add("--epochs", type=float, default=1, help="of all sites together (default: %(default)s)")
     add("--lr", type=float, default=1.6e-2, help="peak learning rate (default: %(default)s)")
     add("--batch-size", type=common.count, default=4, help="on this site (default: %(default)s)")
@@ -37,7 +37,7 @@ def main() -> None:
     config = trl.SFTConfig(
         flags.out,
         num_train_epochs=flags.epochs,
-        max_length=48,
+        max_length=32,
         per_device_train_batch_size=flags.batch_size,
         learning_rate=flags.lr,
         warmup_steps=0.1,

@@ -22,9 +22,8 @@ from horosign._errors import MismatchError
 from horosign._frameworks import private, startup
 from horosign._frameworks.data import uneven
 from horosign._frameworks.learner import Learner, take_options
-from horosign._frameworks.lightning import loops, saves
+from horosign._frameworks.lightning import loops, saves, swarm
 from horosign._frameworks.lightning.logs import StepLogs
-from horosign._frameworks.lightning.swarm import Epochs
 from horosign._job import lifecycle
 from horosign._job.reports import digest
 from horosign._torch import setting
@@ -128,7 +127,7 @@ class HorosignStrategy(DDPStrategy):
         self._step_logged = 0
         self._step_logs = StepLogs(self._learner)
         self._may_be_uneven = False  # Whether ranks may end an epoch at different steps.
-        self._epochs: Epochs | None = None  # Under a swarm.
+        self._epochs: swarm.Epochs | None = None  # Under a swarm.
 
     @property
     def root_device(self) -> torch.device:
@@ -159,9 +158,12 @@ class HorosignStrategy(DDPStrategy):
             self._learner.clear()
             self._step_logs = StepLogs(self._learner)
             self._learner.sync.is_idle = True
+            if self._learner.swarm is not None:
+                swarm.require_supported(trainer)
+            self._epochs = None
             super().setup(trainer)
-            swarm = self._learner.swarm
-            self._epochs = None if swarm is None else Epochs(trainer, swarm)
+            if (site := self._learner.swarm) is not None:
+                self._epochs = swarm.Epochs(trainer, site)
         else:  # DDP's would broadcast every weight.
             Strategy.setup(self, trainer)
 
@@ -238,7 +240,9 @@ class HorosignStrategy(DDPStrategy):
         return all(Handle(own).allows_unequal_steps for own in self._learner.optimizers)
 
     def process_dataloader(self, dataloader: object) -> object:
-        if self._epochs and self.lightning_module.trainer.training:
+        if self._learner.swarm is not None and self.lightning_module.trainer.training:
+            if self._epochs is None:  # configure_optimizers has asked for the loader.
+                raise ValueError(swarm.NO_ESTIMATE)
             return self._epochs.over(dataloader)
         is_stream = isinstance(getattr(dataloader, "dataset", None), IterableDataset)
         is_shared = self.lightning_module.trainer.training and self.world_size > 1

@@ -175,11 +175,13 @@ class TrainerMixin:
         self.create_optimizer()
         is_prepared = isinstance(self.optimizer, AcceleratedOptimizer)  # By an earlier train().
         self.optimizer = learner.wrap(self.optimizer.optimizer if is_prepared else self.optimizer)
-        if kwargs.get("resume_from_checkpoint") is None:
-            kwargs["resume_from_checkpoint"] = saves.last_of_run(
-                self.args.output_dir, self.optimizer
-            )
-        with Flow(self, swarm).in_charge():
+        with (
+            saves.folder_of_site(self.args.output_dir) as folder,
+            private.overriding(self, _get_output_dir=lambda *_, **__: folder),
+            Flow(self, swarm).in_charge(),
+        ):
+            if kwargs.get("resume_from_checkpoint") is None:
+                kwargs["resume_from_checkpoint"] = saves.last_of_run(folder, self.optimizer)
             return self._stock._inner_training_loop(batch_size, *args, **kwargs)
 
     # These keep a step from waiting for other ranks' counts and metrics.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import signal
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from horosign._job.process_sets import global_process_set
 from horosign._state.broadcasts import broadcast_parameters
 from horosign._state.optimizers import parameters_of
 from horosign._swarm.participant import Participant
+from horosign._swarm.signals import listener
 from horosign._swarm.swarm import Swarm
 from horosign._training.handle import DistributedOptimizer, Handle, Wrapper
 from horosign.optim._base import SignOptimizerBase
@@ -53,6 +55,8 @@ class Learner:
     def note_signal(self, number: int) -> None:
         """Safe in a signal's handler."""
         self.sync.preemption.own.add(int(number))
+        if self.sync.swarms and number == signal.SIGTERM:
+            listener.left_to_framework = number
 
     def add(self, model: torch.nn.Module) -> None:
         if model not in self.models:

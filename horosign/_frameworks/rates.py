@@ -3,7 +3,12 @@
 import warnings
 from collections.abc import Iterable
 
-from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+
+def counts_steps(scheduler: object) -> bool:
+    """Any other, such as one that waits for a plateau, is left to its framework."""
+    return isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
 
 
 def advance(scheduler: LRScheduler, count: int) -> None:

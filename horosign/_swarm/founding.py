@@ -47,7 +47,8 @@ def _check_fit(theirs: Description, ours: Description, where: str) -> None:
     if (name := _first_difference(theirs.frozen, ours.frozen)) is not None:
         raise ValueError(
             f"the frozen weight '{name}' on this site is not that of the run in {where}; load the "
-            "same base model, in the same dtype, on every site"
+            "same base model, in the same dtype, on every site. If the weight is random, set the "
+            "same seed before you build the model"
         )
     if theirs.outer_lr != ours.outer_lr:
         raise ValueError(

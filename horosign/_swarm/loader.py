@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,8 +21,8 @@ from horosign._swarm.records import Plan
 
 _OURS = ("shuffle", "sampler", "batch_sampler")
 _SHUFFLED_SAMPLES = 1000  # Of a shard, at a time.
-# A run of so many steps may end early in a stream. Sites that found no shard left would begin the
-# next epoch, with the samples that others are on, so fewer shards than this are cut up.
+# Fewer are cut up. A site that found no shard left would have no work, or would begin the next
+# epoch with the samples that others are on.
 _FEWEST_SHARDS = 8
 
 
@@ -29,6 +30,13 @@ def _own_of(batch: list[Any], size: int, fills: bool, rank: int, ranks: int) -> 
     """One rank's samples. Some are repeated if a rank would get none, or if it `fills` batches."""
     count = size * ranks if fills else max(len(batch), ranks)
     return list(itertools.islice(itertools.cycle(batch), rank, count, ranks))
+
+
+def _counts_samples(stage: Any) -> bool:
+    """Whether `skip` or `take` has made this stream. Each of its shards would count for itself."""
+    inner = getattr(stage, "ex_iterables", None) or [getattr(stage, "ex_iterable", None)]
+    is_counting = type(stage).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable")
+    return is_counting or any(map(_counts_samples, filter(None, inner)))
 
 
 class _Shard(IterableDataset[Any]):
@@ -75,7 +83,7 @@ class Loader(DataLoader[Any]):
         if type(size) is not int or size < 1 or keywords.get("in_order") is False:
             raise ValueError("swarm.loader needs a batch_size from 1 up, and its batches in order")
         self.swarm, self._lead = swarm, swarm.lead
-        self._keywords, self._size, self._fills = keywords, size, fills
+        self._keywords, self.own_batch_size, self._fills = keywords, size, fills
         self._batches_a_step = batches_a_step
         is_stream = isinstance(dataset, IterableDataset)
         self._has_shards = is_stream and hasattr(dataset, "num_shards")
@@ -85,9 +93,12 @@ class Loader(DataLoader[Any]):
                 "length and an index, or a datasets.IterableDataset"
             )
         length = dataset.num_shards if self._has_shards else len(dataset)
+        if self._has_shards and _counts_samples(getattr(dataset, "_ex_iterable", None)):
+            length = 1
         if not length:
             raise ValueError("the data set is empty; pass one with samples in it")
-        self._cuts = -(-_FEWEST_SHARDS // length) if self._has_shards and steps else 1
+        shards = length * (1 if steps else epochs)
+        self._cuts = math.ceil(_FEWEST_SHARDS / shards) if self._has_shards else 1
         self.plan = Plan(length * self._cuts, 0 if steps else epochs, steps)
         batches = None if self._has_shards else _Batches(self._draw_samples)
         super().__init__(dataset, batch_sampler=batches, **keywords)
@@ -108,9 +119,16 @@ class Loader(DataLoader[Any]):
         model = self.swarm.require_model("a loop over swarm.loader()")
         self._ranks = model.ranks
         self._own_of = functools.partial(
-            _own_of, size=self._size, fills=self._fills, rank=current().rank, ranks=self._ranks
+            _own_of,
+            size=self.own_batch_size,
+            fills=self._fills,
+            rank=current().rank,
+            ranks=self._ranks,
         )
-        samples, ahead = self._size * self._ranks, self.num_workers * (self.prefetch_factor or 0)
+        samples, ahead = (
+            self.own_batch_size * self._ranks,
+            self.num_workers * (self.prefetch_factor or 0),
+        )
         batch, step = 1 if self._has_shards else samples, samples * self._batches_a_step
         appetite = Appetite(batch, ahead, self._has_shards, step)
         run_id, samples = self._lead(lambda site: supply.declare(site, self.plan, appetite))
@@ -165,14 +183,14 @@ class Loader(DataLoader[Any]):
     def _shard_at_hand(self, ticket: int) -> Iterator[Any]:
         if not (places := self._lead(supply.draw)):
             return
-        place, samples = places[0][0], self._size * self._ranks
+        place, samples = places[0][0], self.own_batch_size * self._ranks
         number, cut = divmod(self._index(place), self._cuts)
         shard = self.dataset.shard(self.plan.length // self._cuts, number)  # type: ignore[attr-defined]
         # All cuts of a shard need the same order.
         seed = (self._seed + place - place % self.plan.length + number) % 2**32
         shuffled = shard.shuffle(seed=seed, buffer_size=_SHUFFLED_SAMPLES)
         own = _Shard(shuffled, range(cut, self._cuts), samples, self._own_of)
-        batches = iter(DataLoader(own, self._size, **self._keywords))
+        batches = iter(DataLoader(own, self.own_batch_size, **self._keywords))
         if not (ahead := list(itertools.islice(batches, 1))):
             self._feed(ticket, places, 0)
         while ahead:  # The shard is fed with its last batch.

@@ -27,6 +27,7 @@ from horosign.optim._parameters import Entry
 from horosign.optim._shards import whole
 
 _LABEL = "the swarm's work inside this site"
+_UNUSED = ".original_module."
 _SAMPLED = 8  # Along each dimension.
 
 
@@ -96,7 +97,9 @@ class Model:
         buffers, trained = _buffers(names), set(self._parameters)
         self.weights = [_describe(entry.name, entry.parameter) for entry in entries]
         self.buffers = [_describe(name, get()) for name, get in buffers.items()]
-        self.frozen = {n: checksums([whole(p)])[0] for p, n in names.items() if p not in trained}
+        # PEFT freezes the original of a module that it trains a copy of, such as a random new head.
+        frozen = {n: p for p, n in names.items() if p not in trained and _UNUSED not in f".{n}"}
+        self.frozen = {name: checksums([whole(own)])[0] for name, own in frozen.items()}
         self._held = [
             *map(self._hold, entries),
             *(_Held(own, lambda: None) for own in buffers.values()),

@@ -74,7 +74,7 @@ class Participant:
         # Several ranks must first agree on a signal, which they do after a step.
         self._hears_signals = listener.listen(_stop_for_signal if model.ranks == 1 else None)
         if self.site is not None and self._hears_signals:
-            self.site.interrupt_waits_if(lambda: listener.heard)
+            self.site.interrupt_waits_if(listener.ends_wait)
 
     def _holding_signals(self) -> contextlib.AbstractContextManager[None]:
         return listener.holding() if self._hears_signals else contextlib.nullcontext()
@@ -137,6 +137,7 @@ class Participant:
         """Every rank calls it. Unless it `is_urgent`, it flushes first."""
         if self.model is not None and not (self.has_left or self._is_closed):
             reason = "the run had finished" if self.numbers.progress == 1 else "it stopped training"
+            listener.left_to_framework = 0
             self.show_own()
             self._acting_on_signals(lambda site: site.leave(reason, is_urgent))
 
@@ -192,7 +193,7 @@ def _stop_for_signal() -> None:
                 swarm.show_own()
                 swarm._on_leader(lambda site: site.leave(reason, is_urgent=True))
         finally:
-            listener.heard, listener.is_in_step = 0, False
+            listener.forget()
     end_script(number)
 
 

@@ -20,6 +20,11 @@ from horosign._swarm.ranges import Ranges
 # A site rests once all its work is counted, and has finished if the run's data is done by then.
 Activity = Literal["training", "resting", "finished"]
 _ENDLESS = 2**24  # Epochs.
+_TURN_0 = json.loads(
+    '{"turn": 0, "writer": -1, "part": null, "counted": [], "clock": 0.0, "usual_seconds": 0.1, '
+    '"moves": 0, "due": 0, "steps": 0, "sites": {}, "next_site": 0, "former": [], "data": [], '
+    '"free": [], "unsaved": 0, "buffer_weights": []}'
+)
 
 
 def encode(record: object) -> bytes:
@@ -63,6 +68,7 @@ class Report:
     step_samples: int = 0  # The samples in one of its steps, if its framework has said so.
     steps_asked: int = 0  # In all, where the plan limits the steps.
     steps_taken: int = 0  # With those that are not counted yet.
+    is_leaving: bool = False  # Its ballots then wait for no others.
 
 
 class Ballot(NamedTuple):
@@ -172,6 +178,12 @@ class Verdict:
         verdict = cls(**found)
         vars(verdict)["text"] = text
         return verdict
+
+    @classmethod
+    def first(cls, run_id: str, parts: int) -> Verdict:
+        """That of turn 0. Turn 1 has the digest of this text, so no later field may get into it."""
+        fields = {"previous": run_id, "snapshots": [[0, 0]] * parts, **_TURN_0}
+        return cls.decode(encode(fields))
 
     @cached_property
     def text(self) -> bytes:

@@ -170,7 +170,7 @@ def _next_part(draft: Verdict, limits: Limits) -> int | None:
 
 
 def _has_runs_plan(draft: Verdict, report: Report) -> bool:
-    return list(report.data) == list(draft.data)
+    return bool(report.data) and Plan(*report.data) == draft.plan  # type: ignore[arg-type]
 
 
 def _grant(draft: Verdict, number: int) -> Verdict:
@@ -204,6 +204,8 @@ def delay(
 ) -> float:
     """The seconds for which a writer that has business should still wait for ballots."""
     if active(draft).keys() <= set(_voters(draft, draft.due, limits)):
+        return 0.0
+    if any(site.report.is_leaving and site.waiting for site in draft.sites.values()):
         return 0.0
     until_shortest = shortest_turn(draft) - since_verdict
     if since_quorum is None:

@@ -62,7 +62,7 @@ class Run:
         )
         self.fetch_seconds = 0.0  # Of the last few ballots. Any thread may read it.
         self._verdicts: dict[int, Verdict] = {}
-        self._first = Verdict(previous=run_id, snapshots=[[0, 0]] * len(self.layout.parts))
+        self._first = Verdict.first(run_id, len(self.layout.parts))
 
     # run.json
 

@@ -79,7 +79,7 @@ class _Stay:
         # How many steps each part's distance holds, with what earlier ballots have left in it.
         self.steps_held = [0.0] * PARTS
         self.round_steps: dict[int, int] = {}  # Between each part's last two ballots.
-        self.flushed_at = 0
+        self.flushed_at, self.is_leaving = 0, False
         self.told: object = None  # What the last message has asked for.
 
     def may_vote_on(self, part: int) -> bool:
@@ -107,7 +107,7 @@ class Site:
     def head(self) -> Verdict:
         return self.stay.courier.head
 
-    def interrupt_waits_if(self, condition: Callable[[], object]) -> None:
+    def interrupt_waits_if(self, condition: Callable[[float], bool]) -> None:
         self._waiter.is_interrupted = condition
 
     def _call(self, work: Coroutine[Any, Any, _Result], what: str) -> _Result:
@@ -156,9 +156,12 @@ class Site:
         """Have its work counted, and release its data. It joins again if the script goes on."""
         if self._has_left:
             return
+        self.stay.is_leaving = True
+        if self.stay.outstanding:
+            self.send()
         if is_urgent:
             with (
-                setting(self._waiter, "is_interrupted", lambda: self.store.is_away),
+                setting(self._waiter, "is_interrupted", lambda _: self.store.is_away),
                 contextlib.suppress(Interrupted, _Restart),
             ):
                 self.have_steps_counted()
@@ -350,6 +353,7 @@ class Site:
             step_samples=self.appetite.step_samples,
             steps_asked=stay.share.steps_asked,
             steps_taken=stay.steps,
+            is_leaving=stay.is_leaving,
         )
 
     def send(self, ballot: Ballot | None = None, content: bytes = b"") -> int:

@@ -23,7 +23,8 @@ class Waiter:
     def __init__(self, store: Store, timeout: float) -> None:
         self._store, self._timeout = store, timeout
         self._has_warned = False
-        self.is_interrupted: Callable[[], object] = lambda: False
+        # It is told for how many seconds the wait has lasted.
+        self.is_interrupted: Callable[[float], bool] = lambda _: False
 
     def warn_of_trouble(self) -> None:
         """Once for each outage."""
@@ -47,7 +48,7 @@ class Waiter:
         say_at, is_drawn = began + _QUIET_SECONDS, False
         try:
             while not is_over():
-                if self.is_interrupted():
+                if self.is_interrupted(time.monotonic() - began):
                     raise Interrupted
                 news.wait(0.05)
                 news.clear()

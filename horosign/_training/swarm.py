@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from horosign import _log
 from horosign._swarm.model import Model
 from horosign._swarm.participant import Participant
 from horosign._swarm.site import Site
@@ -118,5 +119,10 @@ class SwarmSchedule(Schedule):
         return {"swarm_run": self.swarm.run_id}
 
     def load_shared_state(self, shared: Mapping[str, Any]) -> None:
-        """A checkpoint gives back the optimizer's state, but must not take the run back."""
-        self.swarm.lead(Site.take_shared)
+        """A checkpoint gives back the optimizer's state, but must not take the run back.
+
+        A site that has left may load any weights, since it takes the run's if it joins again.
+        """
+        if not self.swarm.has_left:
+            self.swarm.lead(Site.take_shared)
+            _log.say("the checkpoint is loaded, but the model keeps the swarm's newer weights")

@@ -4,10 +4,12 @@ Beside a small network with BatchNorm, the model has the marks of sites.py.
 """
 
 import json
+import os
 import time
 from pathlib import Path
 
 import lightning
+import safetensors.torch
 import torch
 import transformers
 
@@ -87,6 +89,8 @@ class Site:
 
 def trainer(url, name, pause=0.0, batch=2, accumulation=1, epochs=2, stop_at=None, **options):
     site, shards = Site(url, name, pause), options.pop("shards", None)
+    folder, skip = options.pop("folder", name), options.pop("skip", 0)
+    has_scheduler = options.pop("has_scheduler", False)
     lingers, muon = options.pop("lingers", False), options.pop("muon", False)
 
     class Watcher(transformers.TrainerCallback):
@@ -113,9 +117,13 @@ def trainer(url, name, pause=0.0, batch=2, accumulation=1, epochs=2, stop_at=Non
         "save_steps": 20,
         "save_total_limit": 2,
     }
-    args = transformers.TrainingArguments(name, use_cpu=True, **defaults | options)
-    data = Data() if shards is None else stream(shards)
+    args = transformers.TrainingArguments(folder, use_cpu=True, **defaults | options)
+    data = Data() if shards is None else stream(shards).skip(skip) if skip else stream(shards)
     own = Trainer(site.model, args, None, data, Data(4), schedule=site.swarm, muon=muon)
+    if has_scheduler:
+        own.lr_scheduler = transformers.get_linear_schedule_with_warmup(
+            own.create_optimizer(), 0, epochs * SAMPLES // batch
+        )
     own.add_callback(Watcher())
     result = own.train()
     own.save_model()
@@ -159,8 +167,12 @@ def accelerate(url, name, pause=0.0, batch=2, accumulation=1, epochs=2, is_plain
                 for _ in held_out:
                     site.note_evaluation()
             accelerator.save_state(name)
-    accelerator.end_training()
     site.finish()
+    if Path(name).exists() and site.found["rates"]:  # Once the run is done, a load is a load.
+        accelerator.load_state(name)
+        saved = safetensors.torch.load_file(f"{name}/model.safetensors")
+        assert torch.equal(saved["marks"], model.marks)
+    accelerator.end_training()
 
 
 class Module(lightning.LightningModule):
@@ -182,6 +194,8 @@ class Module(lightning.LightningModule):
         self.site.found["epochs"].append(self.current_epoch)
 
     def configure_optimizers(self):
+        if self.site.name == "estimates":
+            print(self.trainer.estimated_stepping_batches)
         optimizer, rates = self.site.adam(self.parameters())
         return [optimizer], [{"scheduler": rates, "interval": "step"}]
 
@@ -215,3 +229,23 @@ def fit(url, name, pause=0.0, batch=2, accumulation=1, epochs=2, is_plain=False,
         **{"max_epochs": epochs} | options,
     ).fit(Module(site), loader, torch.utils.data.DataLoader(Data(4)), ckpt_path="last")
     site.finish()
+
+
+def classifier():
+    """Its new head is random, and PEFT keeps a frozen copy of it."""
+    import peft
+
+    torch.manual_seed(0)
+    sizes = {"n_layer": 1, "n_head": 1, "n_embd": 8, "vocab_size": 8, "pad_token_id": 0}
+    model = transformers.GPT2ForSequenceClassification(transformers.GPT2Config(**sizes))
+    torch.seed()
+    torch.nn.init.normal_(model.score.weight)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS"))
+    args = transformers.TrainingArguments("out", use_cpu=True, max_steps=2, save_strategy="no")
+    data = [{"input_ids": [1, 2], "labels": 1}] * 8
+    assert Trainer(model, args, None, data, schedule=hs.Swarm("run")).train().global_step == 2
+
+
+def with_workers():
+    os.setpgid(0, 0)
+    trainer("run", "site", 0.02, dataloader_num_workers=1)

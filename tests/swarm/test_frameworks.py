@@ -109,6 +109,25 @@ def test_a_signal_has_the_work_counted_and_the_data_released(job, script, number
     assert final_weights(job, "second")["marks"][:, 0].min() > 0
 
 
+def test_a_sigterm_to_the_loaders_workers_too_loses_no_step(job):
+    site = job.site(scripts.with_workers, variables=PATIENT)
+    until_progress(job, site, 0.1)
+    os.killpg(site.pid, signal.SIGTERM)
+    assert site.wait() == 128 + signal.SIGTERM, site.err
+    assert head(job).former[0].steps >= len(job.lines("samples")) - 1
+
+
+def test_a_sigterm_that_lightning_has_taken_ends_a_wait_for_another_site(job):
+    frozen = job.site(scripts.fit, "run", "frozen", 0.05, batch=8, variables=PATIENT)
+    until_progress(job, frozen, 0)
+    frozen.signal(signal.SIGSTOP)
+    site = job.site(scripts.fit, "run", "site", batch=40)
+    forks.until(lambda: "waiting for data" in site.err, lambda: site.err)
+    site.signal(signal.SIGTERM)
+    site.wait()
+    assert head(job).former[0].reason == "it got SIGTERM"
+
+
 def test_a_site_alone_has_the_stock_steps_epochs_and_rates(job):
     options = {"batch": 4, "accumulation": 2, "epochs": 2.5, "warmup_steps": 5}
     job.site(scripts.trainer, "run", "site", logging_strategy="epoch", **options).succeeds()
@@ -126,9 +145,9 @@ def test_a_site_alone_has_the_stock_steps_epochs_and_rates(job):
     assert head(job).former[0].reason == "the run had finished"
 
 
-@pytest.mark.parametrize("shards", [None, 1])
+@pytest.mark.parametrize("shards", [None, 8])
 def test_max_steps_are_those_of_all_sites_together(job, shards):
-    options = {"max_steps": 40, "shards": shards, "pause": 0.1, "muon": True, "variables": PATIENT}
+    options = {"max_steps": 40, "shards": shards, "skip": 20, "pause": 0.1, "muon": True}
     both = [
         job.site(scripts.trainer, "run", name, batch=batch, **options)
         for name, batch in (("small", 1), ("large", 3))
@@ -137,7 +156,7 @@ def test_max_steps_are_those_of_all_sites_together(job, shards):
         process.succeeds()
     found = [records(job, name) for name in ("small", "large")]
     assert sum(len(own["rates"]) for own in found) == 40
-    assert max(job.uses().values()) == 1
+    assert max(job.uses().values()) == 1 and (shards is None or min(job.uses()) >= 20)
     for own in found:
         assert (own["step"], own["steps"], own["optimizer"]) == (40, 40, "Muon")
         assert_rate_follows_run(own, 0.2)
@@ -158,11 +177,31 @@ def test_early_stopping_ends_one_site_whose_script_goes_on(job):
     assert found["had_state"] and found["rates"][0] == pytest.approx([1 / 8, RATE / 2 * 7 / 8])
 
 
-def test_a_checkpoint_of_another_run_is_left_alone(job):
-    job.site(scripts.trainer, "old", "site", epochs=0.2).succeeds()
-    job.site(scripts.trainer, "run", "site", epochs=0.2).succeeds()
-    found = records(job, "site")
-    assert not found["had_state"] and len(found["rates"]) == 24
+def test_only_a_checkpoint_of_the_same_run_is_resumed(job):
+    job.site(scripts.trainer, "old", "site", epochs=0.3).succeeds()
+    for had_state in (False, True):
+        job.site(scripts.trainer, "run", "site", epochs=0.3, stop_at=12, save_steps=9).succeeds()
+        assert records(job, "site")["had_state"] == had_state
+
+
+def test_a_scheduler_that_is_given_ends_with_the_run_at_any_batch_size(job):
+    for name, options in (("first", {"stop_at": 4}), ("second", {"batch": 8})):
+        job.site(scripts.trainer, "run", name, epochs=1, has_scheduler=True, **options).succeeds()
+        assert_rate_follows_run(records(job, name), 0.04)
+
+
+def test_sites_with_one_output_dir_keep_their_checkpoints_apart(job):
+    first = job.site(scripts.trainer, "run", "first", 0.05, batch=8, folder="out")
+    until_progress(job, first, 0)
+    first.signal(signal.SIGSTOP)
+    job.site(scripts.trainer, "run", "second", folder="out", stop_at=9, save_steps=1).succeeds()
+    assert list(job.folder.glob("out/site-2/checkpoint-*"))
+
+
+def test_a_classifiers_random_head_keeps_no_site_out(job):
+    pytest.importorskip("peft")
+    job.site(scripts.classifier).succeeds()
+    job.site(scripts.classifier).succeeds()
 
 
 def test_a_checkpoint_for_preemption_is_still_written(job):
@@ -192,6 +231,7 @@ def test_lightnings_epochs_are_the_runs(job):
     [
         (scripts.accelerate, {"is_plain": True}, "make it with swarm.loader("),
         (scripts.fit, {"is_plain": True}, "make it with swarm.loader("),
+        (scripts.fit, {"limit_train_batches": 4}, "give swarm.loader a Subset"),
         (scripts.fit, {"max_epochs": 5}, "pass the same to both"),
         (scripts.trainer, {"train_sampling_strategy": "sequential"}, "leave train_sampling"),
         (scripts.trainer, {"shards": 2}, "max_steps"),
@@ -201,3 +241,8 @@ def test_lightnings_epochs_are_the_runs(job):
 def test_a_script_that_cannot_be_a_site_is_refused_and_harms_no_run(job, script, options, remedy):
     assert remedy in job.site(script, "run", "site", **options).fails()
     assert not (job.folder / "run").exists() or (head(job).steps, head(job).plan) == (0, None)
+
+
+def test_lightnings_estimate_of_the_steps_names_what_to_use_instead(job):
+    site = job.site(scripts.fit, "run", "estimates")
+    assert site.wait() == 1 and "let a LambdaLR follow swarm.progress" in site.err

@@ -62,11 +62,9 @@ def misfits():
     del os.environ["HOROSIGN_SECRET"]
     _, second, other = join(partly_frozen())
     for length, epochs in ((65, 2), (64, 3)):
-        with pytest.raises(
-            ValueError, match=f"length 64, but this site's loader has {epochs} over"
-        ):
+        with pytest.raises(ValueError, match=f"length 64, but this site has {epochs} epoch"):
             second.loader(regression(length), epochs=epochs)
-    second._close("it is done")
+    second._participant.close("it is done")
     fit(model, optimizer, loader, lambda: 0)
     assert swarm.steps == 16 and known.items() <= files().items()
     with pytest.raises(hs.HorosignError, match="has left its run"):
@@ -126,7 +124,7 @@ def misuses():
         with pytest.raises(ValueError, match=next(iter(options))):
             hs.Swarm("run", **options)
     with pytest.raises(ValueError, match=r"call DistributedOptimizer\(..., schedule=swarm\) first"):
-        hs.Swarm("run").loader(range(3))
+        iter(hs.Swarm("run").loader(range(3)))
     model, swarm, optimizer = join()
     for other, words in (
         (swarm, "serves one optimizer"),
@@ -216,7 +214,7 @@ def test_a_store_that_ignores_create_only_writes_is_refused(alone):
 
 
 def fork_the_log():
-    join()[1]._close("it is done")
+    join()[1]._participant.close("it is done")
     shutil.copytree("run", "other")
     model, swarm, optimizer = join(url="other")
     train(model, optimizer, 200)

@@ -52,6 +52,22 @@ def running(*speeds):
     return head
 
 
+def test_the_ballots_of_a_site_that_leaves_wait_for_no_others():
+    head, message = running(1.0, 1.0), vote(0)
+    leaving = replace(message, report=replace(message.report, is_leaving=True))
+    drafts = (rules.read(head, {0: [own]}, 0.0, 0, LIMITS) for own in (message, leaving))
+    assert [rules.delay(draft, 0.0, 0.0, LIMITS) > 0 for draft in drafts] == [True, False]
+
+
+def test_steps_are_granted_up_to_the_plans_and_return_from_a_site_that_leaves():
+    asking = Message(Report(data=[10, 0, 12], steps_asked=8))
+    head = turn(running(1.0, 1.0), {0: [asking], 1: [asking]})
+    assert [site.steps_granted for site in head.sites.values()] == [8, 4]
+    head = turn(head, {0: [Message(replace(asking.report, steps=5), leaves="it was stopped")]})
+    assert (head.sites[1].steps_granted, head.free_steps, head.is_data_done) == (7, 0, False)
+    assert turn(head, {1: [Message(replace(asking.report, steps=7))]}).is_data_done
+
+
 def test_shares_follow_speed_and_a_late_ballot_counts_at_its_parts_next_turn():
     head = turn(running(3.0, 1.0), {0: [vote(0, speed=3.0)]})
     assert [(own.site, own.share) for own in head.counted] == [(0, 0.75)]

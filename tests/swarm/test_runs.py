@@ -360,7 +360,7 @@ def stream(name):
     while (batch := next(iter(loader), None)) is not None:
         optimizer.zero_grad()
         model(batch["n"]).backward()
-        sites._append("samples", " ".join(map(str, batch["n"].tolist())))
+        sites.append("samples", " ".join(map(str, batch["n"].tolist())))
         optimizer.step()
         time.sleep(0.01)
     optimizer.flush()

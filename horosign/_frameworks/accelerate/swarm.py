@@ -19,10 +19,11 @@ class PreparedLoader(DataLoader[Any], DataLoaderStateMixin):  # type: ignore[mis
     _is_accelerate_prepared = True
 
     def __init__(self, accelerator: Any, loader: Loader, places: bool | None) -> None:
-        super().__init__(loader.dataset, collate_fn=loader.collate_fn)
+        super().__init__(loader.dataset, loader.own_batch_size, collate_fn=loader.collate_fn)
         self._accelerator, self._loader = accelerator, loader
         self._places = accelerator.device_placement if places is None else places
         self.gradient_state = accelerator.gradient_state
+        self.total_batch_size = loader.own_batch_size * accelerator.num_processes
         self.reset()
 
     def __len__(self) -> int:
@@ -43,5 +44,4 @@ class PreparedLoader(DataLoader[Any], DataLoaderStateMixin):  # type: ignore[mis
                 yield batch
         finally:
             self.end()
-        for optimizer in accelerator._learner.optimizers:
-            optimizer.flush()
+        self._loader.swarm.leave()

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder
+
 from horosign._frameworks import rates
 from horosign._swarm.loader import Loader
 from horosign._swarm.participant import Participant
@@ -14,6 +16,26 @@ from horosign._training.handle import SAME_BATCHES
 _OPEN_MAX_EPOCHS = (-1, 1, 1000)
 
 
+NO_ESTIMATE = (
+    "under hs.Swarm, trainer.estimated_stepping_batches is not known, since a site's share of the "
+    "data depends on its speed; let a LambdaLR follow swarm.progress instead"
+)
+
+
+def require_supported(trainer: Any) -> None:
+    """Before the site joins its run."""
+    if isinstance(trainer.limit_train_batches, int) and not trainer.fast_dev_run:
+        raise ValueError(
+            "under hs.Swarm an epoch is that of the whole run, so limit_train_batches cannot "
+            "shorten it; give swarm.loader a Subset, or stop this site with max_steps"
+        )
+    if any(isinstance(own, BatchSizeFinder | LearningRateFinder) for own in trainer.callbacks):
+        raise ValueError(
+            "the trial steps of Lightning's Tuner would count in the run of hs.Swarm; tune with a "
+            "Trainer that has no swarm"
+        )
+
+
 class Epochs:
     """For one call of `fit()`. It stands in for the training loader."""
 
@@ -21,8 +43,9 @@ class Epochs:
         self._trainer, self._swarm = trainer, swarm
         self._loader: Loader
         self._goes_on = True
-        # Or Lightning might refuse a checkpoint from one of the run's later epochs.
-        self._max_epochs, trainer.fit_loop.max_epochs = trainer.max_epochs, -1
+        self._max_epochs = trainer.max_epochs
+        if self._max_epochs == 1:  # Lightning would refuse a checkpoint from a later epoch.
+            trainer.fit_loop.max_epochs = -1
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()
@@ -79,5 +102,5 @@ class Epochs:
         for counts in (progress.current, progress.total):
             counts.ready = counts.started = counts.processed = counts.completed = self._epoch
         for config in trainer.lr_scheduler_configs:
-            if config.interval == "epoch" and not config.reduce_on_plateau:
+            if config.interval == "epoch" and rates.counts_steps(config.scheduler):
                 rates.advance(config.scheduler, self._epoch // config.frequency)

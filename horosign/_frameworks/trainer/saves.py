@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import transformers
 import transformers.trainer
 
-from horosign._collectives.objects import allgather_plain
+from horosign._collectives.objects import allgather_plain, broadcast_plain
 from horosign._errors import MismatchError
 from horosign._frameworks.private import overriding
 from horosign._frameworks.saves import disk, finding, rank_files, staging
+from horosign._job import queries
 from horosign._torch import setting
 from horosign._training.handle import Handle, Wrapper
 
@@ -82,15 +85,39 @@ def has_any(output_dir: str) -> bool:
     return finding.last_in(output_dir, _STEM, _Checkpoint) is not None
 
 
-def last_of_run(output_dir: str, optimizer: Wrapper) -> str | None:
-    """The last checkpoint, if such an optimizer of the same swarm's run has saved it."""
-    if not has_any(output_dir):
-        return None
-    path, handle = find(output_dir, True), Handle(optimizer)
-    saved = _Checkpoint(path).first_part().get("optimizers", ())
-    own = type(optimizer).__name__, handle.shared_state()
-    fits = [(entry.get("kind"), entry["job"]) for entry in saved] == [own]
-    return str(path) if all(allgather_plain(fits, staging.LABEL)) else None
+@contextlib.contextmanager
+def folder_of_site(output_dir: str) -> Iterator[str]:
+    """For one site's checkpoints. Sites that shared a folder would delete each other's."""
+    with contextlib.ExitStack() as locks:
+        number = 1
+        while queries.rank() == 0:
+            os.makedirs(output_dir, exist_ok=True)
+            lock = locks.enter_context(open(os.path.join(output_dir, f".site-{number}.lock"), "a"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                number += 1
+                continue
+            except OSError:  # The file system has no locks.
+                pass
+            break
+        number = broadcast_plain(number, staging.LABEL)
+        yield output_dir if number == 1 else os.path.join(output_dir, f"site-{number}")
+
+
+def last_of_run(folder: str, optimizer: Wrapper) -> str | None:
+    """The last checkpoint that such an optimizer has saved in the same run of a swarm."""
+    own = [(type(optimizer).__name__, Handle(optimizer).shared_state())]
+
+    def fits(path: str) -> bool:
+        checkpoint = _Checkpoint(path)
+        saved = checkpoint.first_part().get("optimizers", ()) if checkpoint.is_whole() else ()
+        return [(entry.get("kind"), entry["job"]) for entry in saved] == own
+
+    found = finding.numbered(folder, _STEM) if queries.rank() == 0 else {}
+    paths = (found[step] for step in sorted(found, reverse=True))
+    path = broadcast_plain(next(filter(fits, paths), None), staging.LABEL)
+    return path and str(find(folder, path))
 
 
 def find(output_dir: str, given: Any) -> Any:

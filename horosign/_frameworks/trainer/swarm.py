@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 from transformers import DefaultFlowCallback
 
@@ -58,11 +57,6 @@ def _shared_out(trainer: Any, swarm: Participant, stock: Callable[[], Any]) -> L
     return Loader(swarm, plain.dataset, keywords, *plan)
 
 
-def _is_by_steps(scheduler: object) -> bool:
-    """The others, such as one that waits for a plateau, are stepped after an evaluation."""
-    return isinstance(scheduler, LRScheduler) and not isinstance(scheduler, ReduceLROnPlateau)
-
-
 class Flow(DefaultFlowCallback):  # type: ignore[misc]
     """For one call of `train()`. It stands in for the callback that decides when to log and stop.
 
@@ -74,6 +68,11 @@ class Flow(DefaultFlowCallback):  # type: ignore[misc]
         self._trainer, self._swarm = trainer, swarm
         self._loader: Loader
         self._steps = 0  # Of the whole run.
+        # A scheduler that the script has made expects this site's own steps, had it been alone.
+        self._has_own_scheduler = not (
+            trainer.lr_scheduler is None or trainer._created_lr_scheduler
+        )
+        self._scheduled_steps = 0
         self._step = self._epoch = 0  # Those that have been acted on.
         self._has_ended_epoch = self._is_cut_short = False
         self._held = contextlib.ExitStack()
@@ -108,6 +107,8 @@ class Flow(DefaultFlowCallback):  # type: ignore[misc]
         """The stock loops would run for ever. This callback ends them."""
         plan, batch = loader.plan, self._trainer.get_total_train_batch_size(args)
         self._steps = plan.steps or math.ceil(plan.places / loader.step_samples)
+        is_own = self._has_own_scheduler and not plan.steps
+        self._scheduled_steps = math.ceil(plan.places / batch) if is_own else self._steps
         samples = self._steps * loader.step_samples
         return _ENDLESS, _ENDLESS, plan.length, samples, batch, _ENDLESS, self._steps
 
@@ -127,7 +128,7 @@ class Flow(DefaultFlowCallback):  # type: ignore[misc]
     def _load(self, stock: Callable[[str | None], None], checkpoint: str | None) -> None:
         """It gives back the optimizer's state. The rate is still the script's and the run's."""
         optimizer, scheduler = self._trainer.optimizer, self._trainer.lr_scheduler
-        if checkpoint is None or not _is_by_steps(scheduler):
+        if checkpoint is None or not rates.counts_steps(scheduler):
             return stock(checkpoint)
         schedule = copy.deepcopy(scheduler.state_dict())
         options = [dict(group) for group in optimizer.param_groups]
@@ -175,15 +176,15 @@ class Flow(DefaultFlowCallback):  # type: ignore[misc]
 
     def _set_rate(self) -> None:
         scheduler = self._trainer.lr_scheduler
-        if _is_by_steps(scheduler):
-            rates.advance(scheduler, self._step)
+        if rates.counts_steps(scheduler):
+            rates.advance(scheduler, self._step * self._scheduled_steps // self._steps)
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         self._set_rate()
 
     def on_optimizer_step(self, *_: object, **__: object) -> None:
         """The stock loop is about to move the rate by one step, whatever the run has done."""
-        if _is_by_steps(scheduler := self._trainer.lr_scheduler):
+        if rates.counts_steps(scheduler := self._trainer.lr_scheduler):
             self._held.enter_context(overriding(scheduler, step=lambda: None))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: object) -> Any:
