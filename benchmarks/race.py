@@ -39,7 +39,10 @@ OURS = Racer(
 _OUTER_STEPS: list[dict[str, Any]] = [{"mix": 0.0}, {"outer": (1.0, 0.0)}, {"outer": (1.0, 0.7)}]
 _STREAMING: dict[str, Any] = {"way": DILOCO, "outer": (1.0, 0.4), "mix": 0.5}
 PEER = Racer(
-    Recipe(optimizer="muon", lr=1.6e-2, size=64, **_STREAMING), 560, _OUTER_STEPS, [{"size": 88}]
+    Recipe(optimizer="muon", lr=1.6e-2, size=64, **_STREAMING),
+    560,
+    _OUTER_STEPS,
+    [{"size": 80}, {"size": 88}],
 )
 # Far behind, and so timed once, in their longest rounds.
 OTHERS = [
