@@ -68,13 +68,14 @@ def test_tensors_move_sixteen_bytes_at_a_time(ptx, body, access):
         assert "st.v2.u16" not in code, name
 
 
-def test_avx2_code_cannot_reach_the_portable_path_through_the_linker():
+@pytest.mark.parametrize("path", ["avx2", "avx512"])
+def test_wider_code_cannot_reach_a_narrower_path_through_the_linker(path):
     need("nm")
-    objects = list(BUILD.rglob("avx2.cpp.o"))
+    objects = list(BUILD.rglob(f"{path}.cpp.o"))
     if not objects:
         pytest.skip("`make build` has not run, or this is not an x86-64 machine")
     functions = re.findall(r" [TW] (.*)", jobs.run(["nm", "-C", *objects]).stdout)
-    assert functions == ["horosign::cpu::avx2_kernels()"]
+    assert functions == [f"horosign::cpu::{path}_kernels()"]
 
 
 def configured(folder, **env):

@@ -69,7 +69,7 @@ bool measure_stretch(const Stretch& stretch, Code code, void* ballot) {
       const int64_t i = word * kWordBits + bit;
       V distance = arrays.or_zeros(arrays.shared, i, count) - arrays.own_at(i, count);
       if (count < kLanes<V>) {
-        distance = lane_mask<L, PatternOf<F>>(used >> bit) != 0 ? distance : V{};
+        distance = L::template mask<PatternOf<F>>(used >> bit) != 0 ? distance : V{};
       }
       next.distances.at[bit / kLanes<V>] = distance;
       negative |= L::top_bits(distance < 0) << bit;

@@ -43,6 +43,15 @@ struct VectorLanes : SoftHalf<L> {
     return value;
   }
 
+  // Lanes of the unsigned `T`, all ones in lane i where bit i is set and else zero.
+  template <class T>
+  static HOROSIGN_INLINE Of<T> mask(Word bits) {
+    static_assert(kLanes<Of<T>> <= 8 * sizeof(T));
+    Of<T> place{};
+    for (int i = 0; i < kLanes<Of<T>>; ++i) place[i] = static_cast<T>(1u << i);
+    return bit_cast<Of<T>>((place & static_cast<T>(bits)) == place);
+  }
+
   // Bit i of the result is the top bit of lane i.
   template <class V>
   static HOROSIGN_INLINE Word top_bits(V lanes) {
@@ -80,15 +89,6 @@ HOROSIGN_INLINE void store(T* to, V lanes, int count) {
   } else {
     memcpy(to, &lanes, count * sizeof(T));
   }
-}
-
-// Lanes of the unsigned `T`, all ones in lane i where bit i is set and else zero.
-template <class L, class T>
-HOROSIGN_INLINE auto lane_mask(Word bits) {
-  using U = typename L::template Of<T>;
-  U place{};
-  for (int i = 0; i < kLanes<U>; ++i) place[i] = static_cast<T>(1u << i);
-  return bit_cast<U>((place & static_cast<T>(bits)) == place);
 }
 
 }  // namespace horosign::cpu

@@ -25,13 +25,20 @@ HOROSIGN_INLINE void each_vector(Count numel, Visitor visit) {
 }
 
 // One core's own prefetcher stops at each page; asking ahead keeps the memory busy across them.
+// A pass with much arithmetic asks at each vector, since it would stall on a whole word's requests.
+HOROSIGN_INLINE void prefetch_past(const void* element, size_t bytes_further = 0) {
+  constexpr size_t kAheadBytes = 2048;
+  constexpr int kIntoSecondLevel = 2;  // Of cache, which can wait for more lines at once.
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(element) + bytes_further + kAheadBytes;
+  __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, kIntoSecondLevel);
+}
+
+// The same for a whole word.
 template <class T>
 HOROSIGN_INLINE void prefetch_after(const T* array, int64_t word) {
-  constexpr size_t kAheadBytes = 2048, kLineBytes = 64, kWordBytes = kWordBits * sizeof(T);
-  constexpr int kIntoSecondLevel = 2;  // Of cache, which can wait for more lines at once.
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(array) + word * kWordBytes + kAheadBytes;
+  constexpr size_t kLineBytes = 64, kWordBytes = kWordBits * sizeof(T);
   for (size_t line = 0; line < kWordBytes; line += kLineBytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, kIntoSecondLevel);
+    prefetch_past(array, word * kWordBytes + line);
   }
 }
 
@@ -51,15 +58,14 @@ struct Inputs {
     for (int k = 0; k < kStates<kRule>; ++k) state[k] = static_cast<T*>(slot.state[k]);
   }
 
-  HOROSIGN_INLINE void prefetch(int64_t word) const {
-    if (gradient) prefetch_after(gradient, word);
-    for (int k = 0; k < kStates<kRule>; ++k) prefetch_after(state[k], word);
-  }
-
   HOROSIGN_INLINE Update<V> update_at(int64_t i, int count) const {
     V old[3];
     HOROSIGN_UNROLL
-    for (int k = 0; k < kStates<kRule>; ++k) old[k] = load<V>(state[k] + i, count);
+    for (int k = 0; k < kStates<kRule>; ++k) {
+      prefetch_past(state[k] + i);
+      old[k] = load<V>(state[k] + i, count);
+    }
+    if (gradient) prefetch_past(gradient + i);
     const V g = gradient ? F::widen(load<typename F::Raw>(gradient + i, count)) : V{};
     return update<F, kRule>(g, old, factors);
   }
@@ -83,7 +89,6 @@ bool cast_tensor(const Slot& slot, Bits ballot) {
   each_word(slot.numel, [&](int64_t word, auto in_word) HOROSIGN_INLINE_LAMBDA {
     const int64_t first = word * kWordBits;
     Word negative = 0, nonzero = 0;
-    inputs.prefetch(word);
     if constexpr (kRule != Rule::Sign) {
       each_vector<V>(in_word, [&](int bit, int count) HOROSIGN_INLINE_LAMBDA {
         const Update<V> next = inputs.update_at(first + bit, count);
@@ -92,6 +97,7 @@ bool cast_tensor(const Slot& slot, Bits ballot) {
         nonfinite |= bit_cast<Patterns>(next.poison != 0);
       });
     } else if (inputs.gradient) {
+      prefetch_after(inputs.gradient, word);
       const auto* patterns = reinterpret_cast<const Pattern*>(inputs.gradient) + first;
       each_vector<Patterns>(in_word, [&](int bit, int count) HOROSIGN_INLINE_LAMBDA {
         const auto signs = read_signs<F, Pattern>(load<Patterns>(patterns + bit, count));
@@ -119,8 +125,8 @@ struct Signs {
     using L = typename F::Lanes;
     using Pattern = typename F::Pattern;
     constexpr Pattern kMinus = Pattern{1} << (8 * sizeof(Pattern) - 1);
-    const auto signs = (lane_mask<L, Pattern>(negative >> bit) & kMinus) | F::kOne;
-    return signs & lane_mask<L, Pattern>(nonzero >> bit);
+    const auto signs = (L::template mask<Pattern>(negative >> bit) & kMinus) | F::kOne;
+    return signs & L::template mask<Pattern>(nonzero >> bit);
   }
 
   Word negative, nonzero;
@@ -135,25 +141,21 @@ void commit_tensor(const Slot& slot, Bits verdict) {
   auto* const weight = static_cast<typename F::Stored*>(slot.weight);
   float* const master = kHasMaster<F> ? slot.master : nullptr;
 
+  // State and weight share one loop, so that the weight moves while the divider is busy.
   each_word(slot.numel, [&](int64_t word, auto in_word) HOROSIGN_INLINE_LAMBDA {
-    const int64_t first = word * kWordBits;
-    if constexpr (kRule != Rule::Sign) {
-      inputs.prefetch(word);
-      each_vector<V>(in_word, [&](int bit, int count) HOROSIGN_INLINE_LAMBDA {
-        const Update<V> next = inputs.update_at(first + bit, count);
+    const Signs signs = weight ? Signs(verdict, slot.first_word + word) : Signs();
+    each_vector<V>(in_word, [&](int bit, int count) HOROSIGN_INLINE_LAMBDA {
+      const int64_t i = word * kWordBits + bit;
+      if constexpr (kRule != Rule::Sign) {
+        const Update<V> next = inputs.update_at(i, count);
         HOROSIGN_UNROLL
         for (int k = 0; k < kStates<kRule>; ++k) {
-          const V flushed = flush_denormal<typename F::Number>(next.state[k]);
-          store(inputs.state[k] + first + bit, flushed, count);
+          store(inputs.state[k] + i, flush_denormal<typename F::Number>(next.state[k]), count);
         }
-      });
-    }
-    if (!weight) return;
-    prefetch_after(weight, word);
-    if (master) prefetch_after(master, word);
-    const Signs signs(verdict, slot.first_word + word);
-    each_vector<V>(in_word, [&](int bit, int count) HOROSIGN_INLINE_LAMBDA {
-      const int64_t i = first + bit;
+      }
+      if (!weight) return;
+      prefetch_past(weight + i);
+      if (master) prefetch_past(master + i);
       const Raw raw = load<Raw>(weight + i, count);
       V value = F::widen(raw);
       if constexpr (kHasMaster<F>) {

@@ -2,7 +2,7 @@
 
 #include <stdexcept>
 
-#ifdef HOROSIGN_AVX2
+#ifdef HOROSIGN_X86
 #include <cpuid.h>
 #endif
 
@@ -17,7 +17,7 @@ struct Path {
 
 bool always() { return true; }
 
-#ifdef HOROSIGN_AVX2
+#ifdef HOROSIGN_X86
 bool has_avx2() {
   static const bool has = [] {  // Asked once: a virtual machine traps every cpuid.
     unsigned a, b, c, d;
@@ -25,10 +25,16 @@ bool has_avx2() {
   }();
   return has;
 }
+
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
 #endif
 
 constexpr Path kPaths[] = {
-#ifdef HOROSIGN_AVX2
+#ifdef HOROSIGN_X86
+    {"avx512", has_avx512, cpu::avx512_kernels},
     {"avx2", has_avx2, cpu::avx2_kernels},
 #endif
 #ifdef HOROSIGN_NEON

@@ -10,15 +10,10 @@
 
 namespace horosign::cpu {
 
+// The two passes of a vote's step.
 template <class L>
-class VectorKernels final : public Kernels {
+class RuleKernels : public Kernels {
  public:
-  // Never destroyed, as the engine's thread may outlive static objects.
-  static const Kernels& instance() {
-    static const Kernels* const kernels = new VectorKernels;
-    return *kernels;
-  }
-
   void cast(const Bucket& bucket, Bits ballot, int32_t* nonfinite, Stream team) const override {
     with_rule<L>(bucket, "cast", [&](auto format, auto rule) {
       using F = decltype(format);
@@ -37,6 +32,16 @@ class VectorKernels final : public Kernels {
         return false;
       });
     });
+  }
+};
+
+template <class L>
+class VectorKernels final : public RuleKernels<L> {
+ public:
+  // Never destroyed, as the engine's thread may outlive static objects.
+  static const Kernels& instance() {
+    static const Kernels* const kernels = new VectorKernels;
+    return *kernels;
   }
 
   void advance(const Tracks& tracks, int32_t* edited, Stream team) const override {
@@ -96,7 +101,7 @@ class VectorKernels final : public Kernels {
       each_vector<V>(in_word, [&](int bit, int count) {
         V against{};  // A set mask is -1.
         for (int v = 0; v < voters; ++v) {
-          against += bit_cast<V>(lane_mask<L, uint32_t>(ballots[v].negative[word] >> bit));
+          against += bit_cast<V>(L::template mask<uint32_t>(ballots[v].negative[word] >> bit));
         }
         store(sums + word * kWordBits + bit, voters + 2 * against, count);
       });
