@@ -129,15 +129,18 @@ class LocalSchedule(Participant):
             self.warm_up.taken += 1
             return
         turns = self._turns or self._follow_model()
-        # First, since the part that is due may be the one whose turn has come again.
-        self._apply_due(turns, max(self.delay - 1, 0))
+        # This turn leaves before the rank waits for the one that is due, so that neither the link
+        # nor a peer waits with it. Only a part whose turn has come again needs its outer step now.
+        self._apply_due(turns, min(self.delay, self._round_steps - 1))
         turn = turns.blank(self._turn)
         if nonfinite := turns.measure([turn]):
             turn.abstain()
+            self._apply_due(turns, max(self.delay - 1, 0))  # 16-bit weights then round only once.
             turns.roll_back()
         turns.send(turn)
         self._count(turns, turn)
         self._apply_due(turns, self.delay)
+        self._note_position()
         turns.swap.remember()
         self._rule_on(nonfinite)
 
@@ -146,9 +149,11 @@ class LocalSchedule(Participant):
         turns.sent.append(turn)
         turns.count, self._turn = turns.count + 1, (self._turn + 1) % self._round_steps
         self._recent.append(self.position())
+        self.peers.session.count_fp32_allreduce(self.peers.members, turns.parts.numel)
+
+    def _note_position(self) -> None:
         if len(self._recent) == self._recent.maxlen:
             self.positions = {0: self._recent[0]}  # The ranks keep step, so one stands for all.
-        self.peers.session.count_fp32_allreduce(self.peers.members, turns.parts.numel)
 
     def _apply_due(self, turns: Turns, leave: int, reviews: bool = True) -> None:
         """Take the outer steps of all that has been sent but the last `leave` turns."""
@@ -225,6 +230,7 @@ class LocalSchedule(Participant):
             is_needed = (yield pending) is not NOT_NEEDED
         if is_needed:
             self._count(turns, turn)
+            self._note_position()
         return is_needed
 
     def finish_flush(self, compares: bool) -> Operations:

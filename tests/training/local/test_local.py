@@ -1,6 +1,7 @@
 """hs.Local equals the reference bit for bit, and serves what a training loop does around it."""
 
 import copy
+import itertools
 import json
 import math
 
@@ -10,6 +11,7 @@ import torch
 
 import horosign as hs
 from horosign._training.handle import Handle
+from horosign._training.local.turns import Turns
 from support import reference as ref
 from support import training
 from support.scheduling import (
@@ -96,6 +98,28 @@ def test_a_rank_runs_as_far_ahead_as_the_delay(device):
     for turn in range(2):
         take_steps(optimizer, range(3) if hs.rank() == turn else ())
         hs.barrier()
+    optimizer.flush()
+    assert_replicas_equal(params)
+
+
+@two
+def test_a_turn_leaves_before_its_rank_waits_for_the_last(device):
+    params = parameters(device)
+    optimizer = wrap(params, hs.Local(8))
+    take_steps(optimizer, range(2))
+    with pytest.MonkeyPatch.context() as patch:
+
+        def send(*args, stock=Turns.send):
+            stock(*args)
+            if next(sent) == 2:
+                hs.barrier()
+
+        sent = itertools.count(1)
+        if hs.rank() == 0:
+            patch.setattr(Turns, "send", send)
+        else:  # It sends neither turn until rank 0 has sent both.
+            hs.barrier()
+        take_steps(optimizer, range(2, 4))
     optimizer.flush()
     assert_replicas_equal(params)
 
