@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -15,6 +16,7 @@ from horosign._kernels import Rule, zero_votes_negative
 from horosign.optim._parameters import HELD, Entry, Gradients, Groups, Table, select
 
 State = dict[str, Any]
+Pass = Callable[[], None]  # A kernel with its arguments, which are valid within some block.
 
 
 class UpdateRule:
@@ -271,16 +273,30 @@ class Bucket:
 
     def commit(self, groups: Groups, verdict: torch.Tensor, used: int) -> None:
         """Store the state behind the last cast, and apply `verdict`, to the `used` parameters."""
-        chosen = self._used(used)
+        with self.committing(groups, verdict, used) as run:
+            run()
+
+    @contextlib.contextmanager
+    def committing(self, groups: Groups, verdict: torch.Tensor, used: int) -> Iterator[Pass]:
+        """As `commit`, but the block runs the pass over the weights.
+
+        A pass empties the caches, after which Python is several times slower. So whoever has many
+        buckets gets all their passes ready, and then runs those in a row.
+        """
+        chosen, rule = self._used(used), self._rule._kernel
         if self._grad_dtype is self.dtype:
             self._update_in_python(groups, chosen)
-            self._move(groups, verdict, chosen, self._rule._kernel)
         else:  # A pass has one dtype, so the state takes one of its own.
             self._store_state(groups, chosen)
-            self._move(groups, verdict, chosen, Rule.SIGN)
+            rule = Rule.SIGN
+        with self._moving(groups, verdict, chosen, rule) as run:
+            yield run
         self._count_step(chosen.states)
 
-    def _move(self, groups: Groups, verdict: torch.Tensor, used: _Used, rule: Rule) -> None:
+    @contextlib.contextmanager
+    def _moving(
+        self, groups: Groups, verdict: torch.Tensor, used: _Used, rule: Rule
+    ) -> Iterator[Pass]:
         """The pass over the weights, which stores the state of `rule` too."""
         self._fill(("lr", "decay"), step_factors(groups))
         slots = self._slots if used.entries is self.entries else self._slots[used.places]
@@ -289,8 +305,8 @@ class Bucket:
             slots["master"] = [master.data_ptr() for master in masters]
         with writing(used.entries) as addresses:
             slots["weight"] = addresses
-            table = _kernels.table(slots, self.dtype, rule)
-            self._kernels.commit(table, _kernels.planes(verdict), _kernels.stream(self.device))
+            table, planes = _kernels.table(slots, self.dtype, rule), _kernels.planes(verdict)
+            yield partial(self._kernels.commit, table, planes, _kernels.stream(self.device))
 
     def commit_state(self, groups: Groups, used: int) -> None:
         """The half of `commit` that needs no verdict."""

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from horosign._kernels import WORD_BITS, Rule, words_for
-from horosign.optim._bucket import Bucket, State, UpdateRule
+from horosign.optim._bucket import Bucket, Pass, State, UpdateRule
 from horosign.optim._parameters import HELD, Entry, Gradients, Groups
 
 Cuts = dict[Entry, list[int]]  # The word at which each rank's span starts, and then the end.
@@ -132,10 +133,12 @@ class SplitBucket(Bucket):
             own.cast(groups, parts, position, voters, spare)
             self.flags.index_copy_(0, self._flagged, own.flags)
 
-    def commit(self, groups: Groups, verdict: torch.Tensor, used: int) -> None:
+    @contextlib.contextmanager
+    def committing(self, groups: Groups, verdict: torch.Tensor, used: int) -> Iterator[Pass]:
         chosen = self._used(used)
         self.commit_state(groups, used)
-        self._move(groups, verdict, chosen, Rule.SIGN)
+        with self._moving(groups, verdict, chosen, Rule.SIGN) as run:
+            yield run
 
     def commit_state(self, groups: Groups, used: int) -> None:
         if self._own is not None and self._own.mask & used:

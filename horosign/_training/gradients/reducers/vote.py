@@ -1,5 +1,6 @@
 """The vote of all members, bucket by bucket."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -78,15 +79,21 @@ class Vote(Voting[Ballots]):
 
     def commit(self, used: int) -> list[tuple[Entry, torch.Tensor]]:
         """Apply the verdicts. For a rule that moves no weights, give them as gradients instead."""
-        gradients = []
         self.agreement.sample(self.replica.entries, self.replica.steps - 1)
-        for ballots in self._count(used):
-            with self.peers.session.timed("apply", ballots.bucket.name):
-                if self.rule._moves_weights:
-                    ballots.bucket.commit(self.replica.groups, ballots.verdict, used)
-                else:
-                    gradients += ballots.bucket.unpack(ballots.verdict, used)
-        return gradients
+        verdicts = [(ballots.bucket, ballots.verdict) for ballots in self._count(used)]
+        gradients, groups, timed = [], self.replica.groups, self.peers.session.timed
+        if not self.rule._moves_weights:
+            for bucket, verdict in verdicts:
+                with timed("apply", bucket.name):
+                    gradients += bucket.unpack(verdict, used)
+            return gradients
+        with contextlib.ExitStack() as stack:
+            with timed("apply", "all buckets, getting ready"):
+                passes = [stack.enter_context(b.committing(groups, v, used)) for b, v in verdicts]
+            for (bucket, _), run in zip(verdicts, passes, strict=True):
+                with timed("apply", bucket.name):
+                    run()
+        return []
 
     def send_all(self, groups: Groups, used: int) -> Move:
         self.replica.has_loaded = False
