@@ -1,13 +1,16 @@
-"""A training step beside DDP and its compression hooks, by link and by transport."""
+"""A training step beside no communication, and beside DDP and its compression hooks."""
 
+import contextlib
 import functools
 import math
 import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from benchmarks import RESULTS, sized
+import horosign as hs
+from benchmarks import RESULTS, sized, training
 from benchmarks.contenders import AVERAGING, SIGN_ADAMW, SIGNUM, Contenders
 from benchmarks.harness import (
     MPI,
@@ -17,11 +20,13 @@ from benchmarks.harness import (
     in_turns,
     require_equal_replicas,
     run,
+    seconds_of,
     set_links,
 )
-from benchmarks.recipes import ALONE, FP16, FP32
+from benchmarks.recipes import ADAMW, ALONE, FP16, FP32, LOCAL, Recipe
 from benchmarks.report import picture, print_columns, print_table
 from benchmarks.store import Store
+from benchmarks.tasks import TRANSFORMER
 from benchmarks.workloads import MODELS, shapes_of
 from horosign._collectives import forecast
 from support import namespaces
@@ -155,5 +160,74 @@ def transports(model: str = "ResNet-50", mbit: tuple[int, ...] = (1000,), turns:
         print_columns(f"{model}, {_link(2, rate)}, ms a step", columns)
 
 
-PARTS = [ddp, transports]
+def _with_range(values: Sequence[float], digits: int) -> str:
+    figures = statistics.median(values), min(values), max(values)
+    return "{} ({} to {})".format(*(f"{figure:.{digits}f}" for figure in figures))
+
+
+def _print_beside(title: str, runs: Sequence[Mapping[str, float]], bases: dict[str, str]) -> None:
+    """Each contender's step over all `runs`, and its ratio to the contender that is its base."""
+    rows = []
+    for name in runs[0]:
+        ratios = [own[name] / own[bases[name]] for own in runs] if name in bases else []
+        milliseconds = _with_range([own[name] * 1e3 for own in runs], 0)
+        rows.append([name, milliseconds, _with_range(ratios, 2) if ratios else ""])
+    print_table([title, "ms a step", f"÷ {ALONE}"], rows)
+
+
+def votes(model: str = "ResNet-50", mbit: tuple[int, ...] = (1000,), runs: int = 3) -> None:
+    """The votes beside torch's fused optimizers alone. Each run is a job of its own."""
+    adamw = f"{ALONE}, AdamW"
+    bases = {SIGNUM: ALONE, SIGN_ADAMW: adamw}
+    make, turns = functools.partial(Contenders, model), dict.fromkeys(mbit, 31)
+    jobs = range(sized(runs, quick=1))
+    found = [run(Hosts(2), time_steps, make, turns, (ALONE, adamw, *bases)) for _ in jobs]
+    for place, rate in enumerate(mbit):
+        _print_beside(f"{model}, {_link(2, rate)}", [medians(own[place]) for own in found], bases)
+
+
+def _time_rounds(recipes: Mapping[str, Recipe], turns: int) -> Seconds:
+    """A turn is of whole rounds, with as much in flight at its start as at its end."""
+    longest = max(recipe.size for recipe in recipes.values())
+    steps = sized(longest * math.ceil(32 / longest), quick=1)
+    untimed = 1 + max(recipe.delay for recipe in recipes.values())
+    seconds: Seconds = {name: [] for name in recipes}
+    with contextlib.ExitStack() as stack:
+        trainings = {
+            name: stack.enter_context(training.start(TRANSFORMER, own, turns * (untimed + steps)))
+            for name, own in recipes.items()
+        }
+        for _ in range(turns):
+            for name, own in trainings.items():
+                hs.barrier()
+                for _ in range(untimed):
+                    own.step()
+                seconds[name].append(seconds_of(own.step, steps))
+                own.flush()
+        for own in trainings.values():
+            own.check()
+    return seconds
+
+
+def local(
+    steps: int = 16,
+    delays: tuple[int, ...] = (1, 2),
+    link_mbit: float = 5.0,
+    round_trip: float = 0.0,
+    turns: int = 11,
+) -> None:
+    """A transformer's step under `Local`, between flushes. The range is over the turns."""
+    recipes = {
+        f"Local({steps}, delay={delay})": replace(ADAMW, way=LOCAL, size=steps, delay=delay)
+        for delay in delays
+    }
+    bases, alone = dict.fromkeys(recipes, ALONE), {ALONE: replace(ADAMW, way=ALONE)}
+    # A larger burst would let a good part of each ballot pass without delay.
+    hosts = Hosts(2, mbit=link_mbit, burst="8kb", round_trip=round_trip)
+    seconds = run(hosts, _time_rounds, alone | recipes, sized(turns, quick=1))
+    by_turn = [dict(zip(seconds, own, strict=True)) for own in zip(*seconds.values(), strict=True)]
+    _print_beside(f"Transformer with AdamW, 2 hosts, {link_mbit:g} Mbit/s", by_turn, bases)
+
+
+PARTS = [ddp, transports, votes, local]
 CHOICES = {"model": MODELS}
