@@ -336,6 +336,22 @@ def test_a_rank_with_a_nan_abstains_and_restarts(device, bits):
 
 
 @two
+def test_a_restart_gives_16_bit_weights_exactly_the_shared_ones(device):
+    params = parameters(device, torch.bfloat16, SHAPES)
+    optimizer = hs.DistributedOptimizer(torch.optim.SGD(params, lr=2**-4), schedule=hs.Local(3))
+    take_steps(optimizer, range(5))
+    for parameter in params:
+        parameter.grad.fill_(math.nan if hs.rank() == 1 else 0)
+    with warns("goes back to the shared weights", rank=1):
+        optimizer.step()
+    own = values(params)
+    if hs.rank() == 1:
+        with optimizer.shared_weights():
+            assert_equal(params, own)
+    optimizer.flush()
+
+
+@two
 @pytest.mark.parametrize("name", ["AdamW", "Signum"])
 def test_a_rank_that_raises_for_a_nan_stays_in_step(device, name):
     params = parameters(device)
