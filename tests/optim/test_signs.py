@@ -1,6 +1,7 @@
 """horosign.signs, and the way that tensors reach the kernels of the installed extension."""
 
 import doctest
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -137,6 +138,13 @@ def test_a_thread_that_flushes_denormals_gets_the_same_bits_and_keeps_its_settin
     finally:
         torch.set_flush_denormal(False)
     assert (ballot.item(), product.item()) == (0x1FF, 0)
+
+
+def test_avx512_is_the_first_choice_exactly_where_the_processor_has_it():
+    if not (info := Path("/proc/cpuinfo")).exists():
+        pytest.skip("the processor's flags are unknown")
+    has_it = {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= set(info.read_text().split())
+    assert (_core.cpu_paths()[0] == "avx512") == has_it
 
 
 def test_an_unknown_cpu_path_is_refused_with_the_choices():
