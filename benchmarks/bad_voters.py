@@ -1,4 +1,4 @@
-"""Accuracy on Fashion-MNIST with ranks that corrupt their gradients, for docs/optimizers.md."""
+"""Accuracy on Fashion-MNIST with ranks that corrupt their gradients."""
 
 import warnings
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The held-out loss that each recipe and sign rule reaches, for the tables of docs/quality.md.
+"""The held-out loss that each recipe and sign rule reaches.
 
 Runs that build/quality.jsonl holds are not repeated; delete it to start afresh.
 """

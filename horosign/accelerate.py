@@ -55,7 +55,7 @@ class Accelerator(accelerate.Accelerator):
     It calls `hs.init()`. `prepare` wraps optimizers, and broadcasts models instead of wrapping
     them in DDP. Under `hs.Swarm`, the training loader is a `swarm.loader`. Every rank calls
     `save_state` and `load_state`. Raises `ValueError` for DeepSpeed and FSDP.
-    docs/frameworks.md has the rest.
+    docs/reference/frameworks.md has the rest.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

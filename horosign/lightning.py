@@ -106,7 +106,7 @@ class HorosignStrategy(DDPStrategy):
     It calls `hs.init()`, wraps the optimizers of `configure_optimizers`, and broadcasts the module
     instead of wrapping it in DDP. Once this module is imported, `strategy="horosign"` works too.
     Under `hs.Swarm`, the training loader is a `swarm.loader`.
-    docs/frameworks.md has the rest.
+    docs/reference/frameworks.md has the rest.
     """
 
     strategy_name = "horosign"
@@ -115,8 +115,8 @@ class HorosignStrategy(DDPStrategy):
         self._learner = Learner(take_options(kwargs))
         if unknown := sorted(kwargs.keys() - _KEPT_KEYWORDS):
             raise TypeError(
-                f"HorosignStrategy takes no {', '.join(unknown)}. It has DistributedOptimizer's "
-                "keywords and does without DDP's, since it finds unused parameters by itself"
+                f"HorosignStrategy takes no {', '.join(unknown)}. It accepts the keywords of "
+                "DistributedOptimizer, not those of DDP, and finds unused parameters by itself"
             )
         # Lightning's own launcher sets no RANK, and has yet to start the other ranks.
         if _is_under_mpi() or ("RANK" in os.environ and _launched.announced()[0] > 1):

@@ -57,9 +57,9 @@ def _look_again(args: Any) -> None:
     _ = args.device
     if type(args).__post_init__ is not _finish_arguments:
         _log.warn(
-            f"this {type(args).__name__} was made before it could know of the job, so any value "
-            "that it has derived from the number of ranks is that for one rank; import "
-            "horosign.transformers before making it"
+            f"this {type(args).__name__} was created before horosign.transformers was imported, so "
+            "any value that it has derived from the number of ranks assumes a single rank; import "
+            "horosign.transformers before creating it"
         )
 
 
@@ -72,7 +72,7 @@ class TrainerMixin:
     It takes `DistributedOptimizer`'s keywords too, and calls `hs.init()`. Where the arguments name
     AdamW, it makes a `SignAdamW`, except under `Local`, `Swarm` or an `op` that does not vote. With
     `muon=True` it makes a `SignMuon` or a `Muon` in the same way. It keeps any other optimizer.
-    Raises `ValueError` for DeepSpeed and FSDP. docs/frameworks.md has the rest.
+    Raises `ValueError` for DeepSpeed and FSDP. docs/reference/frameworks.md has the rest.
     """
 
     accelerator: Accelerator

@@ -1,4 +1,5 @@
-# Checks on a machine with a GPU, which needs neither .venv nor a network. See docs/gpu-check.md.
+# Checks on a machine with a GPU, which needs neither .venv nor a network.
+# See docs/maintainers/gpu-check.md.
 GPU_KIT := build/gpu-kit
 GPU_PYTHON ?= $(PYTHON)
 DEVICE ?= cuda

@@ -1,4 +1,4 @@
-# hs.Swarm. See docs/swarm.md.
+# hs.Swarm. See docs/reference/swarm.md.
 MINIO := build/minio/bin/minio
 
 .PHONY: demo-swarm soak-swarm check-swarm bench-swarm minio

@@ -95,7 +95,10 @@ class Learner:
                 "cannot apply; pass the plain optimizer, or give all options to the wrapper"
             )
         if optimizer.process_set is not global_process_set:
-            raise ValueError("a framework shares data out among all ranks; leave out process_set")
+            raise ValueError(
+                "process_set is not supported here, since the framework splits the data among all "
+                "ranks; leave out process_set"
+            )
         Handle(optimizer).adopt()
         if optimizer not in self.optimizers:
             self.optimizers.append(optimizer)

@@ -40,10 +40,10 @@ def _warn_of_a_second_network() -> None:
     is_torchs = dist.is_initialized() and not starting.is_up()
     if is_torchs and is_guarded and queries.local_size() < queries.size():
         _log.warn(
-            "torch.distributed is up already, so the framework's gathers and objects travel on "
-            f"ports of its own, and {SECRET} does not cover them. To have them use horosign's, "
-            "leave out init_process_group, and import horosign's class before making training "
-            "arguments"
+            "torch.distributed was initialized before horosign, so the framework's own collectives "
+            f"use torch's ports, and {SECRET} does not cover them. To send them over horosign's "
+            "connections, remove your call of init_process_group, and import horosign's class "
+            "before creating the training arguments"
         )
 
 
@@ -112,7 +112,8 @@ def require_same_job(framework: str, rank: int, size: int) -> None:
     if (rank, size) != (queries.rank(), queries.size()):
         raise HorosignError(
             f"{framework} takes this process for rank {rank} of {size}, but horosign for rank "
-            f"{queries.rank()} of {queries.size()}, so the data would not be shared out. Leave "
-            f"hs.init() to horosign's class for {framework}, make that before anything else that "
-            "looks for the job, and start the script with torchrun or horosignrun"
+            f"{queries.rank()} of {queries.size()}, so the data would not be split correctly "
+            f"between the ranks. Let horosign's class for {framework} call hs.init(), create that "
+            "class before any other object of the framework, and start the script with torchrun or "
+            "horosignrun"
         )

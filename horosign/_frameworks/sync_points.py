@@ -27,8 +27,8 @@ from horosign._swarm.participant import Participant
 from horosign._training.handle import OWN_GRADIENTS, Handle, Wrapper
 
 _ON_EVERY_RANK = (
-    "Under a schedule, evaluating and saving flush first, so do those on every rank and not on "
-    "the main process alone"
+    "With a schedule, evaluating and saving first call optimizer.flush(), which needs all ranks, "
+    "so do them on every rank and not on the main process alone"
 )
 
 

@@ -1,1 +1,4 @@
-"""`hs.Swarm`: sites that train one model through a store. docs/swarm-store.md has the format."""
+"""`hs.Swarm`: sites that train one model through a store.
+
+docs/maintainers/swarm-store.md has the format.
+"""

@@ -32,7 +32,10 @@ def _first_difference(theirs: Mapping[str, object], ours: Mapping[str, object]) 
 
 
 def _check_fit(theirs: Description, ours: Description, where: str) -> None:
-    remedy = "build the same model on every site, or start another run in an empty place"
+    remedy = (
+        "build the same model on every site, or start another run in an empty folder or bucket "
+        "prefix"
+    )
     for kind, *both in (
         ("weight", theirs.weights, ours.weights),
         ("buffer", theirs.buffers, ours.buffers),
@@ -52,8 +55,8 @@ def _check_fit(theirs: Description, ours: Description, where: str) -> None:
         )
     if theirs.outer_lr != ours.outer_lr:
         raise ValueError(
-            f"the run in {where} has outer_lr={theirs.outer_lr}, but this site {ours.outer_lr}; "
-            "pass the run's"
+            f"the run in {where} has outer_lr={theirs.outer_lr}, but this site has "
+            f"{ours.outer_lr}; pass outer_lr={theirs.outer_lr} to hs.Swarm"
         )
 
 

@@ -81,7 +81,9 @@ class Loader(DataLoader[Any]):
             )
         size, fills = keywords.pop("batch_size", 1), bool(keywords.pop("drop_last", False))
         if type(size) is not int or size < 1 or keywords.get("in_order") is False:
-            raise ValueError("swarm.loader needs a batch_size from 1 up, and its batches in order")
+            raise ValueError(
+                "swarm.loader needs a batch_size of at least 1, and does not support in_order=False"
+            )
         self.swarm, self._lead = swarm, swarm.lead
         self._keywords, self.own_batch_size, self._fills = keywords, size, fills
         self._batches_a_step = batches_a_step

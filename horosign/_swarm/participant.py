@@ -47,7 +47,8 @@ class Participant:
     def require_model(self, call: str) -> Model:
         if self.model is None:
             raise ValueError(
-                f"{call} needs the run; call DistributedOptimizer(..., schedule=swarm) first"
+                f"{call} is not available until this site has joined the run; call "
+                "DistributedOptimizer(..., schedule=swarm) first"
             )
         return self.model
 

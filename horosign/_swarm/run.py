@@ -79,12 +79,13 @@ class Run:
                 return None
             if (text := await store.get(_RUN, 1 << 20)) is None:
                 raise ValueError(
-                    f"{store.name} has no {_RUN}, but holds other things, such as "
-                    f"{min(others)!r}; pass an empty place, or restore that file if it is a run's"
+                    f"{store.name} has no {_RUN}, but holds other things, such as {min(others)!r}; "
+                    "pass an empty folder or bucket prefix, or restore that file if a run was "
+                    "stored there"
                 )
         damaged = ValueError(
             f"the {_RUN} in {store.name} is damaged, or is not horosign's; restore it, or pass an "
-            "empty place"
+            "empty folder or bucket prefix"
         )
         try:
             head = json.loads(bytes(text))
@@ -149,16 +150,17 @@ class Run:
         await store.delete([name])
         if was_replaced:
             raise ValueError(
-                f"the store {store.name} ignores create-only writes (If-None-Match), by which the "
-                "sites agree; use one that honours them, such as S3, MinIO or a folder"
+                f"the store {store.name} ignores create-only writes (If-None-Match), which the "
+                "sites need in order to agree on each update; use a store that supports them, such "
+                "as S3, MinIO or a folder"
             )
 
     # Any other object
 
     def _lost(self, name: str, state: str) -> Lost:
         return Lost(
-            f"'{name}' in {self.store.name} is {state}, and nothing replaces it; restore it, or "
-            "join again once the sites that are running have written their next snapshot"
+            f"'{name}' in {self.store.name} is {state}, and no snapshot can replace it; restore "
+            "it, or join again once the sites that are running have written their next snapshot"
         )
 
     async def _read(self, name: str, size: int = 0) -> bytes | None:

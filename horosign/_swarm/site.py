@@ -142,7 +142,7 @@ class Site:
         self._activity = "finished" if stay.courier.head.is_data_done else "resting"
         name, token = self._options.name, secrets.token_hex(8)
         stay.courier.enrol(Message(self._report(), name, token))
-        self.wait(lambda: stay.courier.number is not None, "taking a number")
+        self.wait(lambda: stay.courier.number is not None, "registering this site")
         stay.number = stay.courier.number or 0
         if self._numbers.number is None:
             self._numbers = self._numbers._replace(number=stay.number)
@@ -211,10 +211,13 @@ class Site:
         if former.cause == "full":
             raise ValueError(
                 f"the run in {self.store.name} has {rules.MAX_SITES} sites, which is the limit; "
-                "stop one, or make machines that reach each other one site"
+                "stop one, or start machines that can reach each other as one torchrun job, which "
+                "counts as one site"
             )
         is_outlier = former.cause == "outlier"
-        raise _Restart(former.reason, "give it the others' learning rate" if is_outlier else "")
+        raise _Restart(
+            former.reason, "give it the same learning rate as the other sites" if is_outlier else ""
+        )
 
     def _restart(self, restart: _Restart) -> None:
         self._say_goodbye(restart.reason)

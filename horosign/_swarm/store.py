@@ -48,7 +48,7 @@ def _from_url(url: str, has_secret: bool, may_make_folder: bool) -> Any:
     if "://" not in url or parts.scheme == "file":
         folder = Path(unquote(parts.path) if "://" in url else url).expanduser()
         if not folder.is_dir() and (folder.exists() or not may_make_folder):
-            raise ValueError(f"'{folder}' is no folder; pass the folder or the bucket of a run")
+            raise ValueError(f"'{folder}' is not a folder; pass the folder or the bucket of a run")
         return stores.LocalStore(folder, automatic_cleanup=True, mkdir=True)
     if "@" in parts.netloc or parts.query:
         raise ValueError(
@@ -64,8 +64,8 @@ def _from_url(url: str, has_secret: bool, may_make_folder: bool) -> Any:
     is_server = parts.scheme in ("http", "https") and bool(bucket)
     if not (is_server or parts.scheme in ("s3", "gs", "az")):
         raise ValueError(
-            f"'{url}' names no store; pass a folder, s3://, gs:// or az://bucket/run, or for an S3 "
-            "server https://host:port/bucket/run"
+            f"'{url}' is not a URL that hs.Swarm supports; pass a folder, s3://, gs:// or "
+            "az://bucket/run, or for an S3 server https://host:port/bucket/run"
         )
     endpoint = f"{parts.scheme}://{parts.netloc}" if is_server else None
     for own in _endpoints("s3" if is_server else parts.scheme, endpoint):
@@ -83,7 +83,10 @@ def _from_url(url: str, has_secret: bool, may_make_folder: bool) -> Any:
         return stores.from_url(url, **options)
     except _obstore().exceptions.BaseError as error:
         cause = str(error).partition("\n")[0]  # The rest may show the keys.
-        raise ValueError(f"the settings for '{url}' are not whole: {cause}; correct them") from None
+        raise ValueError(
+            f"the settings for '{url}' are incomplete or invalid: {cause}; check the URL and the "
+            "store's environment variables"
+        ) from None
 
 
 def _endpoints(scheme: str, *given: str | None) -> list[SplitResult]:

@@ -30,7 +30,10 @@ class Waiter:
         """Once for each outage."""
         trouble = self._store.trouble
         if trouble is not None and trouble[0] > _QUIET_SECONDS and not self._has_warned:
-            _log.say(f"the store {self._store.name} is away ({trouble[1]}); this site keeps trying")
+            _log.say(
+                f"the store {self._store.name} is unavailable ({trouble[1]}); this site keeps "
+                "trying"
+            )
         self._has_warned = trouble is not None and trouble[0] > _QUIET_SECONDS
 
     def _bytes(self) -> int:

@@ -1,1 +1,1 @@
-"""`DistributedOptimizer`. docs/architecture.md follows a step through its parts."""
+"""`DistributedOptimizer`. docs/maintainers/architecture.md follows a step through its parts."""

@@ -46,13 +46,15 @@ def _refuse_what_cannot_be(
         is_sgd = getattr(type(optimizer), "step", None) is torch.optim.SGD.step
         if not votes and not (options.op == Average and is_sgd):
             raise ValueError(
-                f"hs.Delayed cannot take back a step of {pair}; vote with an hs.optim optimizer, "
-                "or average with torch.optim.SGD"
+                "hs.Delayed takes a provisional step and undoes it later, and cannot take back a "
+                f"step of {pair}; use an hs.optim optimizer with op=hs.MajorityVote, or "
+                "torch.optim.SGD with op=hs.Average"
             )
     elif isinstance(choice, Async):
         if not votes:
             raise ValueError(
-                f"hs.Async cannot serve {pair}; vote with hs.optim.Signum, Lion or SignSGD"
+                f"hs.Async does not support {pair}; use hs.optim.Signum, Lion or SignSGD with "
+                "op=hs.MajorityVote"
             )
         if carries:
             raise ValueError(
@@ -61,8 +63,8 @@ def _refuse_what_cannot_be(
             )
         if voters.is_by_host:
             raise ValueError(
-                'hs.Async lets each rank go at its own pace, but under voters="hosts" those of a '
-                'host step together; use hs.Delayed or hs.Local, or pass voters="ranks"'
+                'hs.Async lets each rank go at its own pace, but under voters="hosts" the ranks of '
+                'a host step together; use hs.Delayed or hs.Local, or pass voters="ranks"'
             )
         if (choice.quorum or 0) > (size := len(voters.given.ranks or ())):
             raise ValueError(f"quorum is {choice.quorum}, but only {size} rank(s) vote; lower it")
@@ -70,17 +72,20 @@ def _refuse_what_cannot_be(
     elif isinstance(choice, Local):
         if not votes and options.op != Average:
             raise ValueError(
-                f"hs.Local takes the mean of steps, which {pair} does not; leave out op"
+                f"hs.Local averages the ranks' updates, so it does not support {pair}; leave out op"
             )
     elif isinstance(choice, Swarm):
         is_one_job = voters.given is global_process_set
         if not is_one_job or (not votes and options.op != Average):
             raise ValueError(
-                "the ranks of a site of hs.Swarm all average their gradients; leave out op and "
-                "process_set"
+                "under hs.Swarm, all ranks of this job must average their gradients; leave out op "
+                "and process_set"
             )
         if voters.is_sharded and voters.count > 1:
-            raise ValueError("a sharded site of hs.Swarm must be one host; make each host a site")
+            raise ValueError(
+                "under hs.Swarm, a job with a sharded model must run on one host; start a separate "
+                "job on each host"
+            )
     elif choice is not None:
         raise ValueError(
             f"schedule is {choice!r}; pass hs.Local(steps), hs.Swarm(url), hs.Delayed(), "
@@ -92,7 +97,8 @@ def _refuse_what_cannot_be(
         )
     if carries and options.abstain:
         raise ValueError(
-            f"{name} already makes up for the votes of zeros in later steps; leave out abstain=True"
+            f"{name} does not support abstaining, since its error feedback already corrects the "
+            "signs that it sends for zeros; leave out abstain=True"
         )
 
 
@@ -100,10 +106,11 @@ def _refuse_what_cannot_be(
 def _suggest_hosts(sizes: tuple[int, ...]) -> None:
     """Once."""
     _log.say(
-        f"{sum(sizes)} ranks on {len(sizes)} hosts each send their own over the links between "
-        f'hosts. With voters="hosts" a host sends what one rank would, in place of up to '
-        f"{max(sizes)} ranks, and a sign rule keeps 1/{max(sizes)} of its state on each; "
-        'voters="ranks" keeps things as they are, without this notice'
+        f"{sum(sizes)} ranks on {len(sizes)} hosts each send their own update over the links "
+        'between hosts. Pass voters="hosts" to DistributedOptimizer to send one update for each '
+        f"host instead of up to {max(sizes)}; an hs.optim optimizer then also keeps only "
+        f'1/{max(sizes)} of its state on each rank. Pass voters="ranks" to keep the current '
+        "behaviour without this notice"
     )
 
 

@@ -169,7 +169,7 @@ class GradientHooks:
             self._compiled.was_told = True
             _log.say(
                 "under compiled autograd gradients travel in step(), not during backward; to clip "
-                "their mean, call optimizer.synchronize() first"
+                "the averaged gradients, call optimizer.synchronize() first"
             )
 
     def _on_gradient(self, key: int) -> None:

@@ -49,7 +49,8 @@ def warn_of_stock_classes(entries: Sequence[Entry], members: Members, is_adopted
     if not is_adopted and members.size > 1 and (name := _calling_framework()):
         _log.warn(
             f"the stock classes of {name} are stepping a DistributedOptimizer. They may give all "
-            "ranks the same data or send gradients in full, never flush, and save one rank's "
-            f"state; use {_REPLACEMENTS[name]}",
+            "ranks the same data or send gradients in full. They also never call "
+            "optimizer.flush(), and save only one rank's optimizer state; use "
+            f"{_REPLACEMENTS[name]}",
             members,
         )

@@ -39,10 +39,13 @@ class SwarmSchedule(Schedule):
     def __init__(self, replica: Replica, swarm: Participant) -> None:
         super().__init__(replica)
         if swarm.model is not None and not swarm.has_left:
-            raise ValueError("a Swarm serves one optimizer; give that one all parameter groups")
+            raise ValueError(
+                "this hs.Swarm is already used by another optimizer, and supports only one; put "
+                "all parameter groups into one optimizer"
+            )
         if not replica.names:
             raise ValueError(
-                "the sites of hs.Swarm know each other's weights and buffers by name; pass "
+                "hs.Swarm matches weights and buffers between machines by name; pass "
                 "named_parameters=model.named_parameters()"
             )
         replica.refresh()

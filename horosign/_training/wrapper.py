@@ -52,7 +52,10 @@ class _Apart:
 
     def __get__(self, wrapper: Wrapper | None, owner: type[Wrapper]) -> Any:
         if id(wrapper) not in self._values:
-            raise AttributeError("only DistributedOptimizer() gives a wrapper its parts")
+            raise AttributeError(
+                "this optimizer was not created by hs.DistributedOptimizer(); wrap a plain "
+                "optimizer with that function"
+            )
         return self._values[id(wrapper)]
 
     def __set__(self, wrapper: Wrapper, value: object) -> None:
@@ -179,7 +182,10 @@ class Wrapper(torch.optim.Optimizer):
         alone. Before the first step the shares are NaN. Raises `ValueError` if there is no vote.
         """
         if not isinstance(reducer := self._driver.reducer, Voting):
-            raise ValueError(f"with op={OP_NAMES[self.op]} there is no vote to agree with")
+            raise ValueError(
+                f"with op={OP_NAMES[self.op]} there is no vote to agree with; agreement is "
+                "measured only with op=hs.MajorityVote"
+            )
         return reducer.agreement.shares()
 
     def metrics(self) -> dict[str, float]:
@@ -187,8 +193,8 @@ class Wrapper(torch.optim.Optimizer):
 
         >>> optimizer.metrics()["bytes_sent"]
 
-        docs/frameworks.md lists the keys. "saving" and "agreement" are left out where they are
-        not defined.
+        docs/guides/troubleshooting.md lists the keys. "saving" and "agreement" are left out where
+        they are not defined.
         """
         replica, reducer = self._driver.replica, self._driver.reducer
         found = replica.meter.read(self._driver.schedule.bytes_sent_elsewhere())
@@ -299,7 +305,8 @@ def DistributedOptimizer(
 
     The result is an instance of the optimizer's class and shares its state. All ranks must wrap
     their optimizers in the same order, with the same parameters and options, and step together;
-    where they differ, `step()` raises `MismatchError`. docs/api.md describes every argument.
+    where they differ, `step()` raises `MismatchError`.
+    docs/reference/training.md describes every argument.
     """
     if isinstance(schedule, Swarm) and _session.active is None:
         lifecycle.init()  # A site is usually one process, whose script has no other use for a job.

@@ -83,9 +83,15 @@ class _MuonBase(OptimizerBase):
         trained = [entry for entry in parameters.entries if entry.parameter.requires_grad]
         matrices = [entry for entry in trained if entry.matrix]
         rest = [entry for entry in trained if not entry.matrix]
-        text = f"gives Muon's direction to {_counted(matrices)}, and Adam's to {_counted(rest)}"
+        text = (
+            f"uses the Muon update for {_counted(matrices)}, and the Adam update for "
+            f"{_counted(rest)}"
+        )
         if any(self.param_groups[entry.group]["muon"] is None for entry in matrices):
-            text += "; pass the module, and embeddings and the output layer get Adam's too"
+            text += (
+                "; pass the model itself instead of its parameters, so that embeddings and the "
+                "output layer get the Adam update too"
+            )
         _log.say(f"{type(self).__name__} {text}")
 
 

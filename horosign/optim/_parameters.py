@@ -99,10 +99,11 @@ class Entry:
         if HELD in state and state[HELD][:2] != [0, self.numel]:
             first, last = state[HELD][:2]
             raise ValueError(
-                f"the state of '{self.name}' is of its elements {first} to {last} alone, as one "
-                'rank held them under voters="hosts"; load each rank\'s own state_dict(), or use '
-                "hs.save_checkpoint and hs.load_checkpoint, which serve any number of ranks, and a "
-                "model that has changed its memory format or its groups"
+                f"the loaded optimizer state of '{self.name}' covers only its elements {first} to "
+                f'{last}, the shard that one rank held under voters="hosts"; load each rank\'s '
+                "own state_dict(), or use hs.save_checkpoint and hs.load_checkpoint. Those also "
+                "work after the number of ranks, the memory format or the parameter groups have "
+                "changed"
             )
         state.pop(HELD, None)
 

@@ -137,7 +137,7 @@ def test_a_rank_without_its_file_stops_all_and_is_named(run, framework):
     later = str(path).replace("-6", "-12").replace("epoch0", "epoch1").replace("h=0", "h=1")
     path.write_bytes((run.folder / later).read_bytes())
     lines = run.failure(framework, resume=resume)
-    assert all("on rank 1" in line and "beside other weights" in line for line in lines)
+    assert all("on rank 1" in line and "saved with other weights" in line for line in lines)
     path.unlink()
     lines = run.failure(framework, resume=resume)
     assert all("on rank 1" in line and "is missing" in line for line in lines)
@@ -145,7 +145,7 @@ def test_a_rank_without_its_file_stops_all_and_is_named(run, framework):
     own_file(run, framework, 0).unlink()
     (run.folder / "out/epoch=1.ckpt").unlink(missing_ok=True)
     assert_same_weights(*run(framework, resume=resume))
-    assert "no files of the single ranks" in run.err[0]
+    assert "lacks horosign's per-rank files" in run.err[0]
 
 
 def test_a_checkpoint_resumes_on_another_number_of_ranks(run, framework):

@@ -133,4 +133,4 @@ def test_trl_does_not_spread_the_model_of_a_rank_over_all_gpus(run, is_early):
         f"from frameworks.stock_scripts.sft import show_device_map; show_device_map({is_early})"
     )
     assert run.source(source, **AS_UNDER_MPIRUN) == ["None\n", "None\n"]
-    assert ("SFTConfig was made before" in run.err[0]) == is_early
+    assert ("SFTConfig was created before" in run.err[0]) == is_early

@@ -140,7 +140,8 @@ def test_the_split_is_logged_once_and_a_group_overrides_it(kind, capsys):
         (vector.sum() + matrix.sum() + other.sum()).backward()
         optimizer.step()
     (line,) = capsys.readouterr().err.splitlines()
-    assert "2 tensor(s) of 27 weights, and Adam's to 1 tensor(s) of 6 weights; pass the" in line
+    assert "Muon update for 2 tensor(s) of 27 weights, and the Adam update for 1 tensor(s)" in line
+    assert "for 1 tensor(s) of 6 weights; pass the model itself" in line
     assert ["exp_avg_sq" in optimizer.state[p] for p in (vector, matrix, other)] == [0, 1, 0]
 
 

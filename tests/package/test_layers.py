@@ -1,4 +1,4 @@
-"""Imports and includes point down the layers of docs/architecture.md."""
+"""Imports and includes point down the layers of docs/maintainers/architecture.md."""
 
 import ast
 import graphlib

@@ -120,7 +120,7 @@ def run_together(commands, folder, *, timeout=600, env=None):
 
 
 def torchrun(hosts, folder, *arguments, **variables):
-    """Run a job as docs/two-machines.md does, with a torchrun on each of `hosts`."""
+    """Run a job as docs/guides/two-machines.md does, with a torchrun on each of `hosts`."""
     launcher = [*TORCHRUN, "--nnodes", len(hosts), "--master-addr", hosts[0].address]
     launcher += ["--master-port", namespaces.STORE_PORT, "--node-rank"]
     commands = [host.command([*launcher, n, *arguments]) for n, host in enumerate(hosts)]

@@ -29,7 +29,7 @@ from pathlib import Path
 INTERFACE = "eth0"
 SSHD = "/usr/sbin/sshd"
 NFT = "/usr/sbin/nft"
-STORE_PORT, RANK_PORTS = 29500, "29600-29607"  # Those of docs/two-machines.md.
+STORE_PORT, RANK_PORTS = 29500, "29600-29607"  # Those of docs/guides/two-machines.md.
 
 Word = str | int | Path
 _port_numbers = itertools.count(os.getpid() * 997)

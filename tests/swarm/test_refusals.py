@@ -50,7 +50,7 @@ def misfits():
         ),
         (network(), {}, "another model: the weight '0.bias' is missing there"),
         (partly_frozen(seed=1), {}, "the frozen weight '0.weight' on this site is not that of"),
-        (partly_frozen(), {"outer_lr": 2}, "has outer_lr=1.0, but this site 2.0"),
+        (partly_frozen(), {"outer_lr": 2}, "has outer_lr=1.0, but this site has 2.0"),
     ]:
         before = torch.nn.utils.parameters_to_vector(other.parameters())
         with pytest.raises(ValueError, match=words):
@@ -85,8 +85,8 @@ def wrong_places():
     Path("mine/snapshots/1-model.pt").touch()
     for url, words in [
         ("mine", "holds other things, such as 'snapshots/1-model.pt'"),
-        ("photos/cat.jpg", "is no folder"),
-        ("ftp://host/run", "names no store"),
+        ("photos/cat.jpg", "is not a folder"),
+        ("ftp://host/run", "is not a URL that hs.Swarm supports"),
         (7, "pass a URL or an obstore store"),
         ("s3://key:hush@bucket/run", "give the keys in the environment"),
         ("http://store.invalid:9000/bucket/run", "plain http.*set HOROSIGN_SECRET"),
@@ -127,7 +127,7 @@ def misuses():
         iter(hs.Swarm("run").loader(range(3)))
     model, swarm, optimizer = join()
     for other, words in (
-        (swarm, "serves one optimizer"),
+        (swarm, "already used by another optimizer"),
         (hs.Swarm("run"), "pass named_parameters"),
     ):
         with pytest.raises(ValueError, match=words):
@@ -277,7 +277,7 @@ def test_a_store_that_stays_away_ends_the_wait(job):
 
 
 def test_the_command_makes_no_folder_and_says_what_is_wrong(job):
-    assert "'typo' is no folder" in job.command("status", "typo").fails()
+    assert "'typo' is not a folder" in job.command("status", "typo").fails()
     assert not (job.folder / "typo").exists()
     (job.folder / "empty").mkdir()
     assert "there is no run in 'empty'" in job.command("export", "empty", "file").fails()

@@ -132,7 +132,7 @@ def test_averaging_warns_once_of_rates_that_differ_and_ends_with_rank_0s_weights
         for number in range(3):
             rig.step(push(number))
     first = hs.broadcast_object([p.detach().cpu() for p in rig.model])
-    with warns("checksum of '0'", "take the weights of one"):
+    with warns("checksum of '0'", "copy the weights of one rank"):
         rig.optimizer.flush()
     assert all(torch.equal(p.cpu(), own) for p, own in zip(rig.model, first, strict=True))
 
@@ -140,7 +140,7 @@ def test_averaging_warns_once_of_rates_that_differ_and_ends_with_rank_0s_weights
 def test_averaging_mends_a_forgotten_broadcast_before_the_first_update(device):
     rig = Rig(weights(device), ("SGD", None))  # Its reference keeps rank 0's weights.
     nudge(rig.model[1])
-    with warns("checksum of '1'", "on rank 1", "take the weights of one"):
+    with warns("checksum of '1'", "on rank 1", "copy the weights of one rank"):
         for number in range(3):
             rig.step(push(number))
 
@@ -148,7 +148,7 @@ def test_averaging_mends_a_forgotten_broadcast_before_the_first_update(device):
 def test_mended_replicas_of_16_bits_stay_equal(device):
     model = weights(device, dtype=torch.bfloat16)
     optimizer = hs.DistributedOptimizer(hs.optim.Signum(model.parameters(), 1e-3), op=hs.Average)
-    with warns("checksum", "take the weights of one"):
+    with warns("checksum", "copy the weights of one rank"):
         for number in range(24):
             optimizer.param_groups[0]["lr"] = 1e-3 * (1 + hs.rank() * (number == 2))
             optimizer.zero_grad()
@@ -171,7 +171,7 @@ def test_after_a_join_averaging_goes_on_from_the_rank_that_has_trained_longest(d
         optimizer.step()
     hs.join()
     longest = hs.broadcast_object([p.detach().cpu() for p in model], 1)
-    with warns("checksum of 'parameter.0'", "take the weights of one"):
+    with warns("checksum of 'parameter.0'", "copy the weights of one rank"):
         optimizer.flush()
     assert all(torch.equal(p.cpu(), own) for p, own in zip(model, longest, strict=True))
 

@@ -49,8 +49,8 @@ def await_all_ranks() -> None:
         if time.monotonic() > deadline:
             raise HorosignError(
                 "rank 0 has called save_state(), but others have not within "
-                f"{job.settings.timeout_seconds:g} s (HOROSIGN_TIMEOUT_SECONDS). Each has state of "
-                "its own, so call it outside `if accelerator.is_main_process`"
+                f"{job.settings.timeout_seconds:g} s (HOROSIGN_TIMEOUT_SECONDS). Every rank has "
+                "its own state to save, so call it outside `if accelerator.is_main_process`"
             )
         time.sleep(0.001)
     pending.wait()

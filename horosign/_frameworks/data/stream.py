@@ -217,8 +217,9 @@ class Stream(IterableDataset[Any]):
             if sharding.overlap(readers):
                 self._looks_further = False
                 _log.say(
-                    "the ranks' streams have samples in common, but not in one order, so each rank "
-                    "reads all of its own; to share them out, shuffle with one seed on all ranks"
+                    "the ranks' iterable data sets have samples in common, but in different "
+                    "orders, so horosign cannot split them and each rank reads all of its own; to "
+                    "split the data between the ranks, shuffle with the same seed on all ranks"
                 )
         own = [reader for reader in readers if reader.rank == queries.rank()]
         found = [Shard.of(one, readers, previews[one.worker]) for one in own]
@@ -286,6 +287,7 @@ def _require_same_ends(readers: Sequence[Reader], read: Sequence[dict[int, int]]
         if counts[0] != counts[1]:
             raise MismatchError(
                 f"a stream has {counts[0]} samples on rank {own.rank} but {counts[1]} on rank "
-                f"{first.rank}, though it began alike and so was shared out, which has skipped "
-                "some; give the ranks one stream, or streams that differ from their start"
+                f"{first.rank}, although it began with the same samples on both. horosign "
+                "therefore split it between the ranks, and some samples were skipped; give all "
+                "ranks the same iterable data set, or ones that differ from their first samples on"
             )

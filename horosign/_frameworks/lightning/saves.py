@@ -115,7 +115,8 @@ class Saves:
         plugin = self._strategy.checkpoint_io
         if isinstance(plugin, AsyncCheckpointIO) and not self._paths:
             _log.say(
-                "a save waits for its files even with AsyncCheckpointIO, to replace them as one"
+                "saving a checkpoint blocks even with AsyncCheckpointIO, because all ranks' files "
+                "must replace the old ones together"
             )
         return plugin.checkpoint_io if isinstance(plugin, AsyncCheckpointIO) else plugin
 

@@ -1,6 +1,6 @@
 """What a rank adds to a framework's checkpoint, which has rank 0's optimizers alone.
 
-Each rank keeps its part on its own disk. docs/frameworks.md has the layout.
+Each rank keeps its part on its own disk. docs/maintainers/formats.md has the layout.
 """
 
 from __future__ import annotations
@@ -24,7 +24,10 @@ from horosign._state.together import Call
 from horosign._training.handle import Handle
 
 FORMAT, VERSION = "horosign rank", 1
-REMEDY = "restore it, or delete every rank's such file to go on from the framework's state alone"
+REMEDY = (
+    "restore that file, or delete horosign's file of every rank to resume from the framework's "
+    "checkpoint alone"
+)
 
 
 def _parameters(learner: Learner) -> list[torch.Tensor]:
@@ -79,6 +82,9 @@ def read(paths: Mapping[int, str], saver: int, load: Callable[[str], Any]) -> Pa
             f"'{path}' is damaged, or holds more than tensors and plain data; {REMEDY}"
         ) from error
     if not isinstance(part, dict) or (part.get("format"), part.get("version")) != (FORMAT, VERSION):
-        raise ValueError(f"'{path}' is foreign, or of a newer horosign; upgrade, or {REMEDY}")
+        raise ValueError(
+            f"'{path}' was not written by horosign, or was written by a newer version; upgrade "
+            f"horosign, or {REMEDY}"
+        )
     host = next(ranks for ranks in part.get("hosts", [[saver]]) if saver in ranks)
     return {numbering.KEY: 0, "by_host": False, "host": host, "disk": host} | part

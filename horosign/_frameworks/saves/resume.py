@@ -43,7 +43,7 @@ def _require_options(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         if missing := sorted(optimizer.defaults.keys() - group.keys() - {"differentiable"}):
             raise ValueError(
-                f"its optimizer had no {', '.join(missing)}, so it was no "
+                f"its optimizer had no {', '.join(missing)}, so it was not a "
                 f"{type(optimizer).__name__}; {_SAME_OPTIMIZER}"
             )
 
@@ -60,7 +60,10 @@ def _saved(optimizer: torch.optim.Optimizer, entry: Mapping[str, Any]) -> resumi
 
 def _first_choice(learner: Learner, rank: int, paths: Mapping[int, str]) -> int:
     if not paths:
-        raise ValueError(f"other ranks have a file of their own there, but it has none; {REMEDY}")
+        raise ValueError(
+            "the checkpoint has horosign's files for other ranks, but this rank finds none; "
+            f"{REMEDY}"
+        )
     # Where hosts vote, the ranks of one must all take the state of one host.
     wanted = Hosts.of(global_process_set).own_ranks[0] if learner.is_by_host else rank
     return resuming.source_for(wanted, sorted(paths))
@@ -82,8 +85,9 @@ def _choose(
         fits = part["weights"] == weights or learner.swarm  # Its run has gone on since.
         if len(part["optimizers"]) != len(learner.optimizers) or not fits:
             raise ValueError(
-                f"'{paths[saver]}' was saved beside other weights or optimizers; build what was "
-                f"saved, use another checkpoint, or {REMEDY}"
+                f"'{paths[saver]}' was saved with other weights or optimizers than the ones loaded "
+                "now; build the model and optimizers that were saved, use another checkpoint, or "
+                f"{REMEDY}"
             )
         return part
 
@@ -143,8 +147,9 @@ def resume(
     else:
         if not learner.is_dense:
             _log.warn(
-                f"'{where}' has no files of the single ranks, so all go on from the optimizer "
-                "state that the framework has saved, and not with the bits of an unbroken run"
+                f"'{where}' lacks horosign's per-rank files, so all ranks resume from the "
+                "optimizer state that the framework has saved, and the run will not match an "
+                "uninterrupted one bit for bit"
             )
         for optimizer in optimizers:
             resuming.ensure_one_state(optimizer, call.failure)

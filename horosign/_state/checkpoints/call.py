@@ -42,7 +42,7 @@ class CheckpointCall(Call):
         self.optimizers = {n: t for n, t in things.items() if isinstance(t, torch.optim.Optimizer)}
         self.by_host = [n for n, t in things.items() if (h := Handle.of(t)) and h.votes_by_host]
         self.is_sharded = any(map(_torch.holds_shards, things.values()))
-        # It is saved and returned as a plain value too, as docs/training.md promises.
+        # It is saved and returned as a plain value too; see docs/maintainers/formats.md.
         self.is_trainable_only = things.get("trainable_only") is True
         self.require_same(self._description(), "pass the same keywords on every rank")
 

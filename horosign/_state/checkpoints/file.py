@@ -16,7 +16,7 @@ from horosign._state.checkpoints.parts import Part
 
 FORMAT = "horosign checkpoint"
 CHUNK_BYTES = 1 << 24
-# The keys of a rank's part, by version; docs/training.md has the layout. A file gets the lowest
+# The keys of a rank's part, by version (docs/maintainers/formats.md). A file gets the lowest
 # version that holds it, so that an older horosign reads all that it can, and refuses the rest.
 _KEYS = {1: {"state", "shared", "random"}, 2: {"state", "shared", "random", "frozen"}}
 

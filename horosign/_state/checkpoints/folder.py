@@ -1,4 +1,4 @@
-"""A checkpoint of hosts on disk; docs/hosts.md has the layout. Nothing here knows other ranks."""
+"""A checkpoint of hosts on disk, as in docs/maintainers/formats.md. It knows no other ranks."""
 
 from __future__ import annotations
 

@@ -15,7 +15,7 @@ import torch
 from horosign._job.session import CPU
 from horosign._state.trees import leaves, map_leaves
 
-Part = dict[str, Any]  # docs/training.md has the layout.
+Part = dict[str, Any]  # docs/maintainers/formats.md has the layout.
 
 
 class Loaded(NamedTuple):

@@ -25,14 +25,14 @@ REMEDIES = {
     "options": "give every rank the same options and schedule, or call "
     "hs.broadcast_optimizer_state(optimizer, 0)",
     "weights": "the replicas differ, so call hs.broadcast_parameters(model.state_dict(), 0) before "
-    "training, and change weights alike on every rank",
+    "training, and make any edit to the weights on every rank",
 }
 # For replicas that have parted where `.grad` does not hold the ranks' mean.
 OWN_GRADIENTS = (
     ". A method that edits weights by their gradients, such as AdaLoRA's pruning, sees only its "
-    "own rank's here, and needs op=hs.Average with no schedule"
+    "own rank's gradients here, so it needs op=hs.Average with no schedule"
 )
-_MENDED = ". Whenever a comparison finds this, all ranks take the weights of one"
+_MENDED = ". Whenever this is detected, all ranks copy the weights of one rank"
 
 
 def mismatch(topic: str, difference: str, when: str = "") -> MismatchError:

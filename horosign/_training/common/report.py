@@ -82,7 +82,9 @@ def absent(reports: Sequence[Report[Any]], members: Iterable[int]) -> int | None
     return min(set(members).difference(*(report.ranks for report in reports)), default=None)
 
 
-_SAME_STEPS = "every rank must take the same synchronous steps, and flush at one point"
+_SAME_STEPS = (
+    "every rank must take the same synchronous steps, and call optimizer.flush() at the same step"
+)
 
 
 def require_same_call(reports: Sequence[Report[StepReport]], rule: str = _SAME_STEPS) -> None:

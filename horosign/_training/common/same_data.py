@@ -47,7 +47,8 @@ class SameData:
         self.is_proven = True
         _log.warn(
             f"all {voters.count} {voters.who} compute the same gradients, so they seem to read "
-            "the same data and all but one add nothing; give each its own share, as by Distributed"
-            "Sampler(dataset, num_replicas=hs.size(), rank=hs.rank()), or its own seed",
+            "the same data and only duplicate each other's work; give each its own share, for "
+            "example with DistributedSampler(dataset, num_replicas=hs.size(), rank=hs.rank()), or "
+            "its own seed",
             voters.audience,
         )

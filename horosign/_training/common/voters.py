@@ -262,8 +262,8 @@ class ShardedVoters(HostVoters):
             if not entry.is_shard:
                 raise ValueError(
                     f"parameter '{entry.name}' is not sharded, though others of its optimizer are, "
-                    "so nothing takes its mean inside a host; call fully_shard on the whole model "
-                    "too, or give that parameter an optimizer of its own"
+                    "so FSDP2 does not average its gradient within a host; call fully_shard on the "
+                    "whole model too, or give that parameter an optimizer of its own"
                 )
             self.hosts.require_own_mesh(f"parameter '{entry.name}'", entry.parameter)
 

@@ -36,8 +36,9 @@ def limits_for(choice: Async, size: int) -> Limits:
     if ratio * size <= quorum - 1:
         raise ValueError(
             f"with lagged_grad_discard_ratio={ratio:g} among {size} ranks, the last ballot of a "
-            f"quorum of {quorum} would always be discarded for the {quorum - 1} before it; raise "
-            f"the ratio above {(quorum - 1) / size:g}, or lower the quorum"
+            f"quorum of {quorum} would always be discarded as too late, because {quorum - 1} "
+            f"ballot(s) arrive before it; raise the ratio above {(quorum - 1) / size:g}, or lower "
+            "the quorum"
         )
     return Limits(quorum, ratio * size, int(choice.max_backlog))
 
@@ -152,8 +153,8 @@ class AsyncSchedule(Late[RoundVote]):
             _log.warn(
                 f"{sum(self._discarded)} of rank {self.peers.session.rank}'s last "
                 f"{len(self._discarded)} ballots came too late and were discarded, so its data "
-                "goes unused; give it smaller batches, or raise lagged_grad_discard_ratio or, if "
-                "the others have finished, quorum",
+                "goes unused; give it smaller batches, or raise lagged_grad_discard_ratio. If the "
+                "other ranks have already finished, raise quorum instead",
                 _log.THIS_RANK,
             )
         return is_accepted
@@ -186,7 +187,8 @@ class AsyncSchedule(Late[RoundVote]):
         for report in reports:
             if (report.content.model, report.content.planned) != layout:
                 raise MismatchError(
-                    f"rank {report.ranks[0]} votes on another model than rank {rank}'s"
+                    f"rank {report.ranks[0]} has other trainable parameters than rank {rank}; "
+                    "build the same model on every rank, and freeze the same parameters"
                 )
         voters = dict(sorted((n, report.content) for report in reports for n in report.ranks))
         steps = {voter: int(report.step) for voter, report in voters.items()}

@@ -180,8 +180,8 @@ class DelayedSchedule(Late[Reducer[Any]]):
             self._has_warned_of_edits = True
             _log.warn(
                 f"an edit left '{entry.name}' different on different ranks, so all took rank "
-                f"{root}'s, at the cost of a broadcast; to avoid that, edit alike on every rank, "
-                "inside `with optimizer.shared_weights():`",
+                f"{root}'s value, at the cost of a broadcast; to avoid that, make the same edit "
+                "on every rank, inside `with optimizer.shared_weights():`",
                 self.peers.members,
             )
 

@@ -103,8 +103,8 @@ class InBackward(Synchronous[Averaging]):
             if options.op != Average and any(rank.spoilt & used for rank in all_ranks):
                 raise AssertionError(
                     f"gradients that op={OP_NAMES[options.op]} has already reduced would be "
-                    "reduced again; set backward_passes_per_step, use no_sync(), or call "
-                    "the optimizer's zero_grad() or step() before a gradient is added to"
+                    "reduced again; set backward_passes_per_step, use no_sync(), or call the "
+                    "optimizer's zero_grad() or step() before the next backward()"
                 )
         except Exception:
             self._discard_early()
@@ -240,8 +240,8 @@ class InBackward(Synchronous[Averaging]):
             if self._was_synchronized:
                 _log.warn_here(
                     "optimizer.step() called without optimizer.skip_synchronize() straight after "
-                    "optimizer.synchronize(), so the ranks meet once more than they need to; step "
-                    "inside `with optimizer.skip_synchronize():`"
+                    "optimizer.synchronize(), so the ranks synchronize twice; step inside `with "
+                    "optimizer.skip_synchronize():`"
                 )
             overflow = self._finish(overflow)
         self.replica.ownership.spend()

@@ -123,7 +123,8 @@ def _meet(
             if number not in common:
                 raise HorosignError(
                     f"a rank flushes the {ordinal(number)} optimizer that it has wrapped, which "
-                    "another does not have; wrap the same optimizers on every rank, and keep them"
+                    "another rank does not have; wrap the same optimizers on every rank, and keep "
+                    "a reference to each"
                 )
             yield from schedules[number].finish_flush(all(own for n, own in wanted if n == number))
         if lowest >= intent:

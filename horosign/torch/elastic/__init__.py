@@ -1,4 +1,4 @@
-"""Training that goes on after a fault, and without a dead rank. See docs/failures.md."""
+"""Training that goes on after a fault, and without a dead rank. See docs/reference/failures.md."""
 
 from horosign._elastic.run import run
 from horosign._errors import HostsUpdatedInterrupt

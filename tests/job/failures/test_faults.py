@@ -1,4 +1,4 @@
-"""Each fault of docs/failures.md, with real processes and signals."""
+"""Each fault of a rank or its link, with real processes and signals."""
 
 import json
 import re

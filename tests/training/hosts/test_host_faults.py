@@ -183,7 +183,7 @@ def wrap_twice(voters):
 )
 def test_rank_0_says_once_what_hosts_would_save(cluster, layout, voters, times):
     ranks = cluster.run(layout, wrap_twice, voters=voters)
-    told = [rank.err.count('With voters="hosts"') for rank in ranks]
+    told = [rank.err.count('Pass voters="hosts" to DistributedOptimizer') for rank in ranks]
     assert told == [times] + [0] * (len(ranks) - 1)
 
 

@@ -358,8 +358,8 @@ def test_what_cannot_be_right_is_refused_at_wrapping(device):
     params = parameters(device)
     for schedule, rule, options, text in [
         (hs.Async(), "SignAdamW", {}, "makes up for each ballot"),
-        (hs.Async(), "SGD", {}, "cannot serve SGD"),
-        (hs.Async(), "SGD", {"op": hs.MajorityVote}, "cannot serve SGD"),
+        (hs.Async(), "SGD", {}, "does not support SGD"),
+        (hs.Async(), "SGD", {"op": hs.MajorityVote}, "does not support SGD"),
         (hs.Async(), "Lion", {"op": hs.Average}, "op=Average"),
         (hs.Async(quorum=3), "Lion", {}, "only 2"),
         (hs.Async(0.5), "Lion", {}, "raise the ratio above 0.5"),

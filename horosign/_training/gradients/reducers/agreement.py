@@ -113,9 +113,9 @@ class Agreement:
             self._named.add(place)
             voter, gradients = voters.describe_suspect(members.ranks[place])
             _log.warn(
-                f"{voter} agreed with the verdict in {shares[place]:.0%} of its bits over the last "
-                f"{WINDOW_STEPS} steps, where most {voters.who} agreed in {usual:.0%}, and "
-                f"{gradients} are unrelated to theirs or opposite; unless its data is meant to be "
-                "of another kind, look for a fault on that rank",
+                f"{voter} agreed with the verdict in {shares[place]:.0%} of its bits over the "
+                f"last {WINDOW_STEPS} steps, where most {voters.who} agreed in {usual:.0%}, and "
+                f"{gradients} are unrelated to theirs or opposite; unless its data is meant to "
+                "differ from the others', check that rank's data, labels and hardware",
                 members,
             )
