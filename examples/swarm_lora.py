@@ -27,7 +27,7 @@ def main() -> None:
     add("--model", default="distilbert/distilgpt2", help="name or folder (default: %(default)s)")
     add("--paragraphs", type=common.count, default=640, help="at most (default: %(default)s)")
     add("--epochs", type=float, default=1, help="of all sites together (default: %(default)s)")
-    add("--lr", type=float, default=1.6e-2, help="peak learning rate (default: %(default)s)")
+    add("--lr", type=float, default=8e-3, help="peak learning rate (default: %(default)s)")
     add("--batch-size", type=common.count, default=4, help="on this site (default: %(default)s)")
     add("--name", help="of this site (default: the host's)")
     add("--out", default="swarm_lora", metavar="FOLDER", help="for checkpoints and the adapter")

@@ -163,7 +163,7 @@ class Participant:
     def lend_shared_weights(self) -> None:
         """Until training goes on. Weights that the script has swapped in stay. No rank waits."""
         model = self.model
-        if model is None or model.shows_shared or not self.numbers.is_ahead:
+        if model is None or model.shows_shared or self.has_left:
             return
         if all(map(torch.equal, self._sample, model.sample())):
             with self._holding_signals():

@@ -47,7 +47,6 @@ class Numbers(NamedTuple):
     epoch: float = 0.0
     share: float = 0.0
     round_steps: float = 0.0
-    is_ahead: bool = False  # Whether the model holds steps that the shared weights do not.
 
 
 class _Sent(NamedTuple):
@@ -100,7 +99,7 @@ class Site:
         self.fed = self._restarts = 0
         self._activity: Activity = "resting"
         self._numbers = Numbers()
-        self._is_ahead = self._has_left = False
+        self.has_left = False
         self.stay: _Stay
 
     @property
@@ -135,9 +134,9 @@ class Site:
         """Take the run's weights, and only then a number, as from then on silence counts."""
         head = self._call(self.run.head(), "finding the last verdict")
         stay = self.stay = _Stay(Courier(self.run, self._background, self._shared.at, head))
-        self.ticket, self.fed, self._has_left = self.ticket + 1, 0, False
+        self.ticket, self.fed, self.has_left = self.ticket + 1, 0, False
         self._catch_up("fetching the run's weights")
-        self._take_shared()
+        self._model.take_shared()
         stay.has_weights = True
         self._activity = "finished" if stay.courier.head.is_data_done else "resting"
         name, token = self._options.name, secrets.token_hex(8)
@@ -148,13 +147,9 @@ class Site:
             self._numbers = self._numbers._replace(number=stay.number)
         self.wait(lambda: stay.number < stay.courier.head.next_site, "joining", is_limited=True)
 
-    def _take_shared(self) -> None:
-        self._model.take_shared()
-        self._is_ahead = False
-
     def leave(self, reason: str, is_urgent: bool) -> None:
         """Have its work counted, and release its data. It joins again if the script goes on."""
-        if self._has_left:
+        if self.has_left:
             return
         self.stay.is_leaving = True
         if self.stay.outstanding:
@@ -166,19 +161,15 @@ class Site:
             ):
                 self.have_steps_counted()
             if None not in self._shared.at:
-                self._take_shared()
+                self._model.take_shared()
         else:
             self.attempt(self.flush, self.flush)
         self._say_goodbye(reason)
-        self._has_left = True
-
-    @property
-    def has_left(self) -> bool:
-        return self._has_left
+        self.has_left = True
 
     def close(self, reason: str) -> None:
         """Release this site's data at once, if the store can be reached."""
-        if hasattr(self, "stay") and not self._has_left:
+        if hasattr(self, "stay") and not self.has_left:
             self._say_goodbye(reason)
         self._background.close()
 
@@ -225,7 +216,7 @@ class Site:
         text = f"site {self.stay.number} ({self._options.name}) was left out, as {restart.reason}"
         is_final = restart.is_nonfinite and self._options.raises_on_nonfinite
         if is_final or self._restarts >= _MOST_RESTARTS_IN_A_ROW:
-            self._take_shared()
+            self._model.take_shared()
             kind = NonFiniteError if restart.is_nonfinite else HorosignError
             raise kind(f"{text} ({self._restarts} time(s) in a row); {restart.remedy}")
         _log.warn(f"{text}. It gives up its own last steps, and goes on from the run's weights")
@@ -239,7 +230,7 @@ class Site:
         """If the site has to restart in the middle of `work`, it then does `again`."""
         while True:
             try:
-                if self._has_left:
+                if self.has_left:
                     self._join()
                 return work()
             except _Restart as restart:
@@ -265,7 +256,6 @@ class Site:
             epoch=max(head.epoch(trained), last.epoch),
             share=rules.shares(rules.active(head)).get(stay.number, last.share),
             round_steps=sum(stay.round_steps.values()) / max(len(stay.round_steps), 1),
-            is_ahead=self._is_ahead,
         )
         return self._numbers
 
@@ -420,7 +410,7 @@ class Site:
         stay, head = self.stay, self.head
         samples, self.fed = self.fed or self._model.ranks, 0
         stay.steps, stay.samples = stay.steps + 1, stay.samples + samples
-        self._activity, self._is_ahead = "training", True
+        self._activity = "training"
         self._pace.stepped(samples)
         stay.share.stepped(stay.steps)
         self._apply_ready()
@@ -433,7 +423,7 @@ class Site:
 
     @property
     def has_uncounted_steps(self) -> bool:
-        return self.stay.steps > self.stay.flushed_at and not self._has_left
+        return self.stay.steps > self.stay.flushed_at and not self.has_left
 
     def have_steps_counted(self) -> None:
         stay, what = self.stay, "waiting for this site's last steps to count"
@@ -474,12 +464,12 @@ class Site:
         self._catch_up()
         assert stay.applied is not None
         self._call(self.run.confirm(stay.applied), "checking the last verdict")
-        self._take_shared()
+        self._model.take_shared()
 
     def take_shared(self) -> None:
         """After a load of older weights, which must not take the run back."""
         self._catch_up()
-        self._take_shared()
+        self._model.take_shared()
 
     def ask_for_work(self, needs_places: bool) -> None:
         stay, pace = self.stay, self._pace

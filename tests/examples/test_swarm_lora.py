@@ -17,7 +17,7 @@ from swarm import sites
 
 pytestmark = [pytest.mark.long, pytest.mark.skipif(minio.PROGRAM is None, reason=minio.MISSING)]
 EXAMPLE, MODEL = jobs.ROOT / "examples/swarm_lora.py", "distilbert/distilgpt2"
-# The best of 4e-3, 8e-3, 1.6e-2 and 3.2e-2 for each. RATES="8e-3 4e-3" tries others.
+# The best of 4e-3, 8e-3 and 1.6e-2 for each. RATES="8e-3 4e-3" tries others.
 ALONE, TOGETHER = os.environ.get("RATES", "8e-3 8e-3").split()
 
 

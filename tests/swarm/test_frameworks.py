@@ -180,7 +180,8 @@ def test_early_stopping_ends_one_site_whose_script_goes_on(job):
 def test_only_a_checkpoint_of_the_same_run_is_resumed(job):
     job.site(scripts.trainer, "old", "site", epochs=0.3).succeeds()
     for had_state in (False, True):
-        job.site(scripts.trainer, "run", "site", epochs=0.3, stop_at=12, save_steps=9).succeeds()
+        options = {"stop_at": 12, "save_steps": 9, "save_total_limit": None}
+        job.site(scripts.trainer, "run", "site", epochs=0.3, **options).succeeds()
         assert records(job, "site")["had_state"] == had_state
 
 
