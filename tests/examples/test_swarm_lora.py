@@ -28,7 +28,9 @@ def offline():
 
     jobs.need(namespaces.NFT)
     try:
-        huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+        huggingface_hub.snapshot_download(
+            MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]
+        )
     except OSError as error:
         pytest.skip(f"{MODEL} cannot be downloaded: {error}")
     cache = huggingface_hub.constants.HF_HUB_CACHE
@@ -90,7 +92,9 @@ def test_three_unequal_sites_come_within_2_percent_of_one_machine(offline, tmp_p
             """Sites share the cores, and the nicer get less of them."""
             flags += "--out", f"site{number}", "--name", f"site{number}"
             command = ["nice", f"-{niceness}", sys.executable, EXAMPLE, *flags]
-            return stack.enter_context(Terminal(hosts[number].command(command), tmp_path, variables))
+            return stack.enter_context(
+                Terminal(hosts[number].command(command), tmp_path, variables)
+            )
 
         for host in hosts[1:]:
             sites.accept_nothing(host)
