@@ -7,6 +7,7 @@ theirs. A flag that is 0 leaves the choice to the search and the heats.
 """
 
 import contextlib
+import functools
 import math
 import statistics
 from dataclasses import replace
@@ -41,7 +42,7 @@ _STREAMING: dict[str, Any] = {"way": DILOCO, "outer": (1.0, 0.4), "mix": 0.5}
 PEER = Racer(
     Recipe(optimizer="muon", lr=1.6e-2, size=64, **_STREAMING),
     560,
-    _OUTER_STEPS,
+    [*_OUTER_STEPS, {"outer": (0.7, 0.6)}, {"outer": (1.25, 0.4)}],
     [{"size": 80}, {"size": 88}],
 )
 # Far behind, and so timed once, in their longest rounds.
@@ -54,6 +55,12 @@ NO_COMMUNICATION = replace(DENSE.start, way=ALONE)
 
 def searched() -> RaceRuns:
     return RaceRuns(trial_of(TRANSFORMER, DDP_ADAMW, hosts=2, slots=1), SLOPE)
+
+
+@functools.cache
+def _race(again: str) -> Race:
+    """One for all parts, so that none forgets what the last has timed."""
+    return Race("race", searched(), again)
 
 
 def _grid(runs: RaceRuns, sizes: tuple[int, ...], delays: tuple[int, ...]) -> dict[Recipe, float]:
@@ -135,7 +142,7 @@ def heats(
     round_trip: float = 0.0,
     again: str = "",
 ) -> None:
-    race = Race("race", searched(), again)
+    race = _race(again)
     _heats(race, _link(race, mbit, round_trip), _grid(race.search, sizes, delays), turns)
 
 
@@ -151,7 +158,7 @@ def times(
     round_trip: float = 0.0,
     again: str = "",
 ) -> None:
-    race = Race("race", searched(), again)
+    race = _race(again)
     link = _link(race, mbit, round_trip)
     steps = _heats(race, link, _grid(race.search, (), ()), turns)
     ours, peer = (next(own for own in steps if own.way == way) for way in (LOCAL, DILOCO))

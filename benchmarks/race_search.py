@@ -73,6 +73,7 @@ class RaceRuns(Runs):
         best, *_ = descend(self.nearest(racer.start, racer.steps), other_rates, self.needed)
         for change in racer.changes:
             best = min(best, self._changed(best, **change), key=self.needed)
+        best, *_ = descend(best, other_rates, self.needed)  # A change may have moved the best rate.
         best = self.settled(best.recipe, best.steps)
         for variant in racer.variants:
             self.settled(replace(best.recipe, **variant), self.needed(best))

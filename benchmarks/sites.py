@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import LeftOut, sized
+from benchmarks import RESULTS, LeftOut, sized
 from benchmarks.clock import SNAPSHOTS, Conditions, Entry, Gate, Race, Timed, on_the_clock, time_run
 from benchmarks.harness import Hosts, run_apart
 from benchmarks.race_search import PATH, RaceRuns
@@ -40,6 +40,7 @@ UNEQUAL = (1, 1, 1 / 2, 1 / 4)
 ONE = Recipe(ALONE, "muon", 1.2e-2, windows=(4,))
 # A peer's slower machines take smaller batches, and so keep the pace of the fastest.
 _MACHINES: list[dict[str, Any]] = [{"windows": own} for own in [(4, 4, 2), (4, 4, 2, 1), (4, 2, 1)]]
+_OUTER_STEPS = (1.0, 0.0), (1.0, 0.7), (0.7, 0.6), (1.25, 0.4)
 PEERS = [
     Racer(
         Recipe(LOCAL, "muon", 1.2e-2, size=4, windows=(4, 4)),
@@ -50,8 +51,8 @@ PEERS = [
     Racer(
         Recipe(DILOCO, "muon", 1.2e-2, size=16, outer=(1.0, 0.4), windows=(4, 4)),
         560,
-        [{"outer": (1.0, 0.0)}, {"outer": (1.0, 0.7)}, {"mix": 0.5}],
-        _MACHINES[:2],
+        [*({"outer": outer} for outer in _OUTER_STEPS), {"mix": 0.5}],
+        [*_MACHINES[:2], _MACHINES[0] | {"size": 24}],
     ),
 ]
 
@@ -164,8 +165,9 @@ def _entry(
 
 
 def _draw(alone: Entry, swarm: Entry, target: float, mbit: float) -> None:
-    """The first run of each."""
-    with picture(IMAGES / "race.png", (8, 3.8)) as axes:
+    """The first run of each. A try with fewer runs leaves the README's picture as it is."""
+    folder = IMAGES if len(swarm.runs) >= RUNS else RESULTS
+    with picture(folder / "race.png", (8, 3.8)) as axes:
         lines = [
             ("The fastest alone", alone, "tab:gray"),
             ("All four under hs.Swarm", swarm, "tab:blue"),

@@ -134,7 +134,10 @@ class DiLoCo(Training):
             least, silence, exchange = 1, timedelta(seconds=1), timedelta(seconds=2.5)
         if hs.rank() == 0:
             silence_ms = silence // timedelta(milliseconds=1)
-            lighthouse = LighthouseServer("0.0.0.0:0", least, heartbeat_timeout_ms=silence_ms)
+            # By default it would also go on without a living machine that is 0.1 s late.
+            lighthouse = LighthouseServer(
+                "0.0.0.0:0", least, join_timeout_ms=silence_ms, heartbeat_timeout_ms=silence_ms
+            )
             self.callback(lighthouse.shutdown)
             address = lighthouse.address()
         tcp_store = torch.distributed.TCPStore  # type: ignore[attr-defined]

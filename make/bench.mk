@@ -3,7 +3,7 @@
 BENCH := python -m benchmarks
 
 .PHONY: bench bench-race bench-heats bench-sites bench-search bench-step bench-transports \
-  bench-hosts bench-schedules \
+  bench-step-cost bench-hosts bench-schedules \
   bench-frameworks bench-overheads bench-kernels quality quality-rules quality-schedules \
   plot-schedules bad-voters recovery stress stress-loops check-frameworks examples finetune
 
@@ -29,6 +29,9 @@ bench-search: build tools $(VENV)/.requirements-bench
 
 bench-step: build tools
 	$(BENCH) step ddp $(ARGS)
+
+bench-step-cost: build tools
+	$(BENCH) step votes local $(ARGS)
 
 bench-transports: build tools
 	$(BENCH) step transports $(ARGS)

@@ -14,6 +14,7 @@ _GOOD_ENOUGH = 1.15  # Times a step alone. Sending less costs about as much in f
 _BEFORE_SENDING = 0.5
 _UNEQUAL_SPEEDS = 1.8  # Other load has made equal machines differ by 1.6.
 DDP = "DDP with fp16"
+_MUON, _ADAMW = "hs.optim.Muon(model, lr)", "torch.optim.AdamW(model.parameters(), lr)"
 
 # The held-out loss over that of the same optimizer with whole gradients, after as many steps, in
 # percent and by the number of ranks. The figures are those of `make quality`, `make finetune` and
@@ -27,11 +28,12 @@ class _Round(NamedTuple):
     outer: str  # The rate and momentum that suit Muon.
     from_scratch: Costs
     to_fine_tune: Costs
+    delay: int = 1  # The longest that was measured from scratch. Fine-tunes had 1.
 
 
 _ROUNDS = {
-    4: _Round("", {2: 1.2}, {}),
-    8: _Round("", {2: 1.7}, {2: 1.2}),
+    4: _Round("", {2: 1.2}, {}, delay=3),
+    8: _Round("", {2: 1.7}, {2: 1.2}, delay=2),
     16: _Round(", 0.8, 0.6", {2: 1.7, 4: 3.6, 8: 7.8, 16: 12.2}, {}),
     44: _Round(", 1.1, 0.4", {2: 2.8, 4: 8.2}, {}),
 }
@@ -59,6 +61,7 @@ class Use(NamedTuple):
     optimizer: str
     keywords: tuple[str, ...]  # Of DistributedOptimizer, and of Trainer.
     costs: Costs
+    has_longer_delay: bool = False  # Than that of the runs which gave the costs.
 
 
 @dataclass(frozen=True)
@@ -89,10 +92,8 @@ def _local(job: Job, steps: int) -> Recipe:
     exchange = ('exchange="sharded"',) * is_sharded
     muon, adamw = (f"schedule=hs.Local({steps}{outer}{rest}" for outer in (own.outer, ""))
     uses = {
-        FROM_SCRATCH: Use("hs.optim.Muon(model, lr)", (muon, *exchange), own.from_scratch),
-        FINE_TUNE: Use(
-            "torch.optim.AdamW(model.parameters(), lr)", (adamw, *exchange), own.to_fine_tune
-        ),
+        FROM_SCRATCH: Use(_MUON, (muon, *exchange), own.from_scratch, delay > own.delay),
+        FINE_TUNE: Use(_ADAMW, (adamw, *exchange), own.to_fine_tune, delay > 1),
     }
     seconds = max(job.step_seconds, wire, journey / delay)
     return Recipe(f"Local({steps})", seconds, {key: use for key, use in uses.items() if use.costs})
@@ -121,7 +122,7 @@ def lines_to_paste(job: Job, use: Use) -> tuple[str, str]:
     given += ["muon=True"] * ("Muon" in use.optimizer)
     return (
         f"optimizer = hs.DistributedOptimizer({', '.join(wrapped)})",
-        f"trainer = horosign.transformers.Trainer({', '.join(given)})",
+        f"trainer = Trainer({', '.join(given)})",
     )
 
 
@@ -130,7 +131,8 @@ def _chosen(job: Job, found: list[Recipe]) -> Recipe:
     return next(recipe for recipe in found if recipe.seconds <= limit)
 
 
-def _cost(job: Job, purpose: str, costs: Costs) -> str:
+def _cost(job: Job, purpose: str, use: Use) -> str:
+    costs = use.costs
     ranks = min((n for n in costs if n >= job.voters), default=max(costs))
     model, optimizer = _STUDIES[purpose]
     distance = f"{abs(costs[ranks]):g}% {'above' if costs[ranks] > 0 else 'below'}"
@@ -140,6 +142,8 @@ def _cost(job: Job, purpose: str, costs: Costs) -> str:
     )
     if ranks < job.voters:
         text += f" It has not been measured on {job.voters}, where it may cost more."
+    if use.has_longer_delay:
+        text += " That run had a shorter delay than your link needs, and this one may cost more."
     return text
 
 
@@ -148,7 +152,8 @@ def _advice_to(job: Job, purpose: str) -> list[str]:
     use, slowdown = recipe.uses[purpose], recipe.seconds / job.step_seconds
     loop, trainer = lines_to_paste(job, use)
     lines = [f"To {purpose}, use {recipe.name}. In your own loop, write:", f"  {loop}"]
-    lines += ["With Hugging Face's Trainer, write:", f"  {trainer}", _cost(job, purpose, use.costs)]
+    lines += ["With Hugging Face's Trainer, write:", "  from horosign.transformers import Trainer"]
+    lines += [f"  {trainer}", _cost(job, purpose, use)]
     if slowdown > _GOOD_ENOUGH:
         lines.append(
             f"A step will still take {slowdown:,.1f} times as long as on one rank, and no recipe "

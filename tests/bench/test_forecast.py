@@ -57,6 +57,12 @@ def test_it_says_when_the_cost_was_measured_on_fewer_ranks(voters, is_measured):
     assert ("has not been measured" not in from_scratch) == is_measured
 
 
+@pytest.mark.parametrize(("round_trip", "is_measured"), [(1.5, True), (2.5, False)])
+def test_it_says_when_the_cost_was_measured_with_a_shorter_delay(round_trip, is_measured):
+    from_scratch = next(line for line in advice(job(1, round_trip)) if "held-out" in line)
+    assert ("a shorter delay" not in from_scratch) == is_measured
+
+
 def test_it_says_when_swarm_is_the_better_choice():
     assert "hs.Swarm is the better choice if" in advice(job(1))[-1]
     assert "3.0 times as fast" in advice(replace(job(75), speed_ratio=3))[-1]
