@@ -32,7 +32,7 @@ def test_a_handle_is_pending_then_done_then_spent(one):
     assert hvd.poll(handle) is True
     assert torch.equal(hvd.synchronize(handle), one * hvd.size())
     assert hvd.synchronize(handle) is None
-    with pytest.raises(ValueError, match="spent"):
+    with pytest.raises(ValueError, match="already been passed to synchronize"):
         hvd.poll(handle)
 
 

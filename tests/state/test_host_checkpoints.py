@@ -418,7 +418,7 @@ def test_a_rank_takes_its_own_state_dict_and_refuses_anothers():
     with pytest.raises(ValueError, match="only a shard of the optimizer state"):
         hs.broadcast_optimizer_state(optimizer if hs.rank() == 0 else fresh, 0)
     resumed.load_state_dict(hs.allgather_object(optimizer.state_dict())[hs.rank() ^ 1])
-    with pytest.raises(ValueError, match=r"elements \d+ to \d+ alone.*hs.load_checkpoint"):
+    with pytest.raises(ValueError, match=r"only its elements \d+ to \d+.*hs.load_checkpoint"):
         train(again, resumed, [4])
 
 
