@@ -37,7 +37,6 @@ LONG = [
     r"every_recipe_equals_that_of_one_rank_for_each_host\[3\+1",
     r"it_loads_on_other_ranks_hosts_and_voters.*\(3, 3\)",
     r"a_signal_has_the_work_counted.*\[(2-1-fit|15-2-trainer|15-2-accelerate)",
-    r"a_script_comes_from_horovod\[True",
 ]
 # A folder's tests go to one worker, since they share builds, jobs and the process that ranks are
 # forked from. These few but slow ones go file by file, or one worker would be left with them.
