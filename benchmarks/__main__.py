@@ -44,7 +44,8 @@ def main() -> None:
         kind = kind_of_flag(default)
         if flag in getattr(module, "CHOICES", ()):
             kind["choices"] = module.CHOICES[flag]
-        parser.add_argument(f"--{flag}", default=default, help="default: %(default)s", **kind)
+        option = f"--{flag.replace('_', '-')}"
+        parser.add_argument(option, default=default, help="default: %(default)s", **kind)
     given = vars(parser.parse_intermixed_args())
     if unknown := set(given["parts"]) - set(parts):
         parser.error(f"{name} has no part {min(unknown)!r}; choose among {', '.join(parts)}")

@@ -68,7 +68,7 @@ class RaceRuns(Runs):
 
     def tune(self, racer: Racer) -> None:
         def other_rates(trial: Trial) -> list[Trial]:
-            return [self._changed(trial, lr=trial.recipe.lr * factor) for factor in (2, 0.5)]
+            return [self._changed(trial, lr=other.lr) for other in racer.rates(trial.recipe)]
 
         best, *_ = descend(self.nearest(racer.start, racer.steps), other_rates, self.needed)
         for change in racer.changes:

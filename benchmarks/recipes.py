@@ -70,6 +70,11 @@ def other_rates(recipe: Recipe) -> list[Recipe]:
     return [replace(recipe, lr=recipe.lr * factor) for factor in (0.5, 2)]
 
 
+def nearer_rates(recipe: Recipe) -> list[Recipe]:
+    """In steps half as large, for a study whose runs are cheap."""
+    return [replace(recipe, lr=float(f"{recipe.lr * 2**power:.2g}")) for power in (0.5, -0.5)]
+
+
 def others_of_each(recipe: Recipe) -> list[Recipe]:
     """With the warm-up and the clipping changed too, one at a time."""
     warm_ups = [replace(recipe, warm_up=recipe.warm_up * factor) for factor in (2, 0.5)]
@@ -119,6 +124,7 @@ class Racer(NamedTuple):
     changes: Sequence[dict[str, Any]] = ()  # Tried after the rate. Each is kept if it is better.
     # Of the best tuning. They change the time of a step, so the race chooses among them.
     variants: Sequence[dict[str, Any]] = ()
+    rates: Callable[[Recipe], list[Recipe]] = other_rates
 
 
 DDP_ADAMW = replace(ADAMW, way=FP32)  # As the quality study has tuned it.

@@ -24,7 +24,7 @@ from benchmarks import RESULTS, LeftOut, sized
 from benchmarks.clock import SNAPSHOTS, Conditions, Entry, Gate, Race, Timed, on_the_clock, time_run
 from benchmarks.harness import Hosts, run_apart
 from benchmarks.race_search import PATH, RaceRuns
-from benchmarks.recipes import ALONE, DILOCO, FRAGMENTS, LOCAL, SWARM, Racer, Recipe
+from benchmarks.recipes import ALONE, DILOCO, FRAGMENTS, LOCAL, SWARM, Racer, Recipe, nearer_rates
 from benchmarks.report import IMAGES, picture
 from benchmarks.runs import Runs, Trial
 from benchmarks.tasks import SMALL
@@ -43,16 +43,18 @@ _MACHINES: list[dict[str, Any]] = [{"windows": own} for own in [(4, 4, 2), (4, 4
 _OUTER_STEPS = (1.0, 0.0), (1.0, 0.7), (0.7, 0.6), (1.25, 0.4)
 PEERS = [
     Racer(
-        Recipe(LOCAL, "muon", 1.2e-2, size=4, windows=(4, 4)),
+        Recipe(LOCAL, "muon", 2.4e-2, size=4, windows=(4, 4)),
         540,
         [{"outer": (1.25, 0.0)}, {"size": 1}],
         _MACHINES,
+        nearer_rates,
     ),
     Racer(
         Recipe(DILOCO, "muon", 1.2e-2, size=16, outer=(1.0, 0.4), windows=(4, 4)),
         560,
         [*({"outer": outer} for outer in _OUTER_STEPS), {"mix": 0.5}],
         [*_MACHINES[:2], _MACHINES[0] | {"size": 24}],
+        nearer_rates,
     ),
 ]
 
@@ -82,7 +84,7 @@ class Plan(NamedTuple):
 
 
 def _alone() -> Trial:
-    return Runs(PATH).search(Trial(SMALL.name, ONE, SMALL.steps))[0]
+    return Runs(PATH).search(Trial(SMALL.name, ONE, SMALL.steps), nearer_rates)[0]
 
 
 def search() -> None:
@@ -189,7 +191,7 @@ def _draw(alone: Entry, swarm: Entry, target: float, mbit: float) -> None:
 def times(
     races: tuple[str, ...] = tuple(COURSES),
     runs: int = RUNS,
-    lr: float = 2.4e-2,
+    lr: float = 3.4e-2,
     min_steps: int = 4,
     outer_lr: float = 1.0,
     steps: int = 0,
