@@ -62,14 +62,15 @@ PEERS = [
 class Course(NamedTuple):
     title: str
     speeds: Sequence[float]
+    lr: float  # Swarm's, the best on the clock of rates that lie a factor of 1.4 apart.
     steps: int  # Of all sites together: a first guess at what Swarm needs.
     has_absence: bool = False
 
 
 COURSES = {
-    "equal": Course("4 equal sites", (1, 1, 1, 1), 1300),
-    "unequal": Course("Speeds 1, 1, 1/2, 1/4", UNEQUAL, 1160),
-    "away": Course("Speeds 1, 1, 1/2, 1/4, a fast one away", UNEQUAL, 1180, has_absence=True),
+    "equal": Course("4 equal sites", (1, 1, 1, 1), 3.4e-2, 1360),
+    "unequal": Course("Speeds 1, 1, 1/2, 1/4", UNEQUAL, 2.4e-2, 1190),
+    "away": Course("Speeds 1, 1, 1/2, 1/4, a fast one away", UNEQUAL, 2.4e-2, 1200, has_absence=True),
 }
 CHOICES = {"races": list(COURSES)}
 
@@ -191,7 +192,7 @@ def _draw(alone: Entry, swarm: Entry, target: float, mbit: float) -> None:
 def times(
     races: tuple[str, ...] = tuple(COURSES),
     runs: int = RUNS,
-    lr: float = 3.4e-2,
+    lr: float = 0.0,
     min_steps: int = 4,
     outer_lr: float = 1.0,
     steps: int = 0,
@@ -207,9 +208,9 @@ def times(
     race = Race("sites", RaceRuns(reference, SLOPE), again)
     timer = functools.partial(_time_jobs, Hosts(), Conditions(pad))
     alone = _entry(race, reference.recipe, reference.steps, runs, timer)
-    ours = Recipe(SWARM, "muon", lr, size=min_steps, outer=(outer_lr, 0.0))
     for name in races:
         course = COURSES[name]
+        ours = Recipe(SWARM, "muon", lr or course.lr, size=min_steps, outer=(outer_lr, 0.0))
         given = Conditions(pad, away_seconds=away_seconds * course.has_absence)
         timer = functools.partial(_time_swarm, course.speeds, link, given)
         swarm = _entry(race, ours, steps or course.steps, runs, timer)
