@@ -35,7 +35,7 @@ OURS = Racer(
     Recipe(LOCAL, "muon", 1.6e-2, size=4, delay=2),
     368,
     [{"outer": (1.25, 0.0)}],
-    [{"delay": 1}, {"delay": 3}, {"size": 8}],
+    [{"delay": 1}, {"delay": 3}, {"size": 8}, {"size": 3, "delay": 1}],
 )
 _OUTER_STEPS: list[dict[str, Any]] = [{"mix": 0.0}, {"outer": (1.0, 0.0)}, {"outer": (1.0, 0.7)}]
 _STREAMING: dict[str, Any] = {"way": DILOCO, "outer": (1.0, 0.4), "mix": 0.5}

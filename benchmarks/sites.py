@@ -70,7 +70,9 @@ class Course(NamedTuple):
 COURSES = {
     "equal": Course("4 equal sites", (1, 1, 1, 1), 3.4e-2, 1360),
     "unequal": Course("Speeds 1, 1, 1/2, 1/4", UNEQUAL, 2.4e-2, 1190),
-    "away": Course("Speeds 1, 1, 1/2, 1/4, a fast one away", UNEQUAL, 2.4e-2, 1200, has_absence=True),
+    "away": Course(
+        "Speeds 1, 1, 1/2, 1/4, a fast one away", UNEQUAL, 2.4e-2, 1200, has_absence=True
+    ),
 }
 CHOICES = {"races": list(COURSES)}
 
