@@ -110,15 +110,14 @@ def test_three_unequal_sites_come_within_2_percent_of_one_machine(offline, tmp_p
         sent = [host.tx_bytes() / 1e6 for host in hosts]
         status = [sys.executable, "-m", "horosign.swarm", "status", run[0], "--plot", "run.png"]
         print(Terminal(hosts[0].command(status), tmp_path, variables).succeeds())
-        # Each site's batch is 2. One machine gets that, or about what the sites take together.
+        # Each site's batch is 2. One machine gets that, or twice as much.
         flags = [("--lr", ALONE, "--batch-size", size, "--out", f"alone{size}") for size in "24"]
-        same_batch, same_total = (own.loss() for own in [start(0, 0, *own) for own in flags])
-    print(f"held-out loss {loss}, alone {same_batch} and {same_total}; MB sent: {sent}")
+        same_batch, double_batch = (own.loss() for own in [start(0, 0, *own) for own in flags])
+    print(f"held-out loss {loss}, alone {same_batch} and {double_batch}; MB sent: {sent}")
     assert_one_adapter_that_peft_loads([tmp_path / f"site{number}" for number in (1, 2, 3)])
     assert sum(sent) < 100  # The base model has 328 MB.
-    assert loss < 1.02 * same_total
-    if loss >= 1.02 * same_batch:
-        pytest.xfail(f"{loss} is over 2% above the {same_batch} of one machine with a site's batch")
+    assert loss < 1.02 * double_batch
+    assert loss < 1.02 * same_batch
 
 
 def test_the_guide_pools_three_machines(offline, tmp_path):
