@@ -154,7 +154,8 @@ class _Attempt:
         due = time.monotonic() - (0 if everything or verbose else _HOLD_SECONDS)
         while self._held and self._held[0][0] <= due:
             at, source, line = self._held.popleft()
-            if verbose or not (self._outcome.doomed or abs(at - self._failed_at) < _HOLD_SECONDS):
+            is_explained = self._outcome.doomed or abs(at - self._failed_at) < _HOLD_SECONDS
+            if verbose or not (is_explained or _mpi.FALSE_ALARM.search(line)):
                 self._console.say(line, source)
             else:
                 self._dropped.append(line)

@@ -21,6 +21,9 @@ _LOST_HOST = re.compile(
     rb"(?:Remote daemon: .* on node|Remote host:|Connection to) +(\S+)(?:$| closed by remote)",
     re.MULTILINE,
 )
+# Open MPI and its child both move the child into a process group. On a busy machine the child has
+# done so and started ssh before its parent tries, and the parent warns of that.
+FALSE_ALARM = re.compile(rb"plm:\w+: Warning: setpgid\(\d+,\d+\) failed in parent .*\(13\)$")
 
 # Of Open MPI's layers only TCP knows interfaces. UCX, libfabric and the collectives built on them
 # pick RDMA devices by names of their own, which differ from host to host, so they are ruled out.

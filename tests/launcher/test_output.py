@@ -48,6 +48,14 @@ print(json.dumps([MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, sys.argv[1:], os.get
     }
 
 
+def test_what_mpirun_says_is_shown_but_for_a_false_alarm():
+    alarm = "[a:7] plm:ssh: Warning: setpgid(8,8) failed in parent with errno=Permission denied(13)"
+    # mpirun takes the stderr of a rank's parent for its own.
+    command = ["sh", "-c", 'printf "%s\\n" "$@" > /proc/$PPID/fd/2', "sh", alarm, "a real warning"]
+    done = jobs.run(["horosignrun", "-np", 1, *command])
+    assert (done.returncode, done.stderr) == (0, "a real warning\n")
+
+
 def test_the_users_thread_count_is_kept_and_a_flag_beats_its_variable():
     env = {"OMP_NUM_THREADS": "7", "HOROSIGN_LOG_LEVEL": "ERROR"}
     command = ["sh", "-c", "echo $OMP_NUM_THREADS $HOROSIGN_LOG_LEVEL"]
