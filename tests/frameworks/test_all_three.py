@@ -17,11 +17,16 @@ STEPS = EPOCHS * STEPS_AN_EPOCH
 # For finding each other, evaluation and checkpoints: a seventh of one of these models in fp32.
 OTHER_BYTES = 150_000
 ON_CPU = {"trainer": {"use_cpu": True}, "accelerate": {"cpu": True}, "lightning": {}}
+SECOND_CHECKPOINT = {
+    "trainer": "out/checkpoint-12",
+    "accelerate": "out/epoch1",
+    "lightning": "out/epoch=1.ckpt",
+}
 
 
-def own_file(run, framework, rank):
+def own_file(run, framework, rank, checkpoints=FIRST_CHECKPOINT):
     ending = f".rank{rank}" if framework == "lightning" else f"/horosign_rank_{rank}.pt"
-    return run.folder / (FIRST_CHECKPOINT[framework] + ending)
+    return run.folder / (checkpoints[framework] + ending)
 
 
 @pytest.mark.parametrize("schedule", [None, "local"])
@@ -134,8 +139,7 @@ def test_a_stock_class_with_a_wrapped_optimizer_names_ours(run, framework):
 def test_a_rank_without_its_file_stops_all_and_is_named(run, framework):
     run(framework)
     resume, path = FIRST_CHECKPOINT[framework], own_file(run, framework, 1)
-    later = str(path).replace("-6", "-12").replace("epoch0", "epoch1").replace("h=0", "h=1")
-    path.write_bytes((run.folder / later).read_bytes())
+    path.write_bytes(own_file(run, framework, 1, SECOND_CHECKPOINT).read_bytes())
     lines = run.failure(framework, resume=resume)
     assert all("on rank 1" in line and "saved with other weights" in line for line in lines)
     path.unlink()

@@ -139,14 +139,24 @@ print(os.environ["NCCL_SOCKET_IFNAME"])"""
 
 
 def test_ranks_of_one_host_share_memory_whatever_the_interface():
-    source = "from mpi4py import MPI; MPI.COMM_WORLD.Bcast(bytearray(8_000_000))"
+    # Only the broadcast is counted, since what MPI sends at start-up depends on the hardware.
+    source = """from pathlib import Path
+from mpi4py import MPI
+def sent():
+    MPI.COMM_WORLD.Barrier()
+    count = int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
+    MPI.COMM_WORLD.Barrier()
+    return count
+before = sent()
+MPI.COMM_WORLD.Bcast(bytearray(8_000_000))
+print(sent() - before)"""
     # A user's own choice of a layer must not collide with the launcher's.
     flags = ["--network-interface", "lo", "--mpi-args=--mca pml ob1"]
     with jobs.cluster(1) as hosts:
         command = hosts.horosignrun([sys.executable, "-c", source], slots=2, flags=flags)
         done = jobs.run(command, timeout=60)
-        assert done.returncode == 0, done.stderr
-        assert int(hosts[0].shell("cat /sys/class/net/lo/statistics/tx_bytes")) < 400_000
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout.split()[1]) < 400_000
 
 
 def test_the_language_model_trains_across_hosts(hosts):
