@@ -243,3 +243,10 @@ class Rig:
         for expected in self.references.values():
             if isinstance(expected, reference.Training):
                 expected.carry = np.zeros_like(expected.carry)
+
+
+def assert_goes_on(rig):
+    """Its steps match the reference's, which also shows that the shared carry is as it was."""
+    rig.compare()
+    for step in range(2):
+        rig.step(push(step))
