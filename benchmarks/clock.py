@@ -20,7 +20,7 @@ from benchmarks import QUICK, RESULTS, training
 from benchmarks.harness import Hosts, largest, run
 from benchmarks.race_search import MOST_LENGTHS, RaceRuns
 from benchmarks.recipes import Recipe
-from benchmarks.report import Curve, print_table
+from benchmarks.report import Curve, print_table, spread
 from benchmarks.runs import Trial
 from benchmarks.store import Store
 from benchmarks.tasks import TASKS
@@ -202,12 +202,6 @@ class Race:
             for name, (above, below) in pairs.items()
         ]
         print_table(["Ratio of seconds", "On the clock", "Corrected to exactly that loss"], rows)
-
-
-def spread(values: Sequence[float], digits: int) -> str:
-    """The median, and the range if there is one."""
-    least, middle, most = (f"{of(values):.{digits}f}" for of in (min, statistics.median, max))
-    return middle if least == most else f"{middle} ({least} to {most})"
 
 
 def ratio(above: Sequence[float], below: Sequence[float]) -> str:

@@ -17,11 +17,11 @@ import torch
 
 import horosign as hs
 from benchmarks import sized, training
-from benchmarks.clock import Conditions, Entry, Race, Timed, on_the_clock, spread
+from benchmarks.clock import Conditions, Entry, Race, Timed, on_the_clock
 from benchmarks.harness import Hosts, run, seconds_of, set_links
 from benchmarks.race_search import MOST_STEPS, RaceRuns
 from benchmarks.recipes import ALONE, AVERAGER, DDP_ADAMW, DILOCO, FP32, LOCAL, Racer, Recipe
-from benchmarks.report import print_table
+from benchmarks.report import print_table, spread
 from benchmarks.runs import Trial, trial_of
 from benchmarks.tasks import TRANSFORMER
 

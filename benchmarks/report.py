@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,12 @@ IMAGES = DOCS / "images"
 MARKERS = "osD^vP*X<>hp"
 Row = Sequence[object]
 Curve = list[tuple[float, float]]  # Seconds, and the held-out loss then.
+
+
+def spread(values: Sequence[float], digits: int) -> str:
+    """The median, and the range if there is one."""
+    least, middle, most = (f"{of(values):.{digits}f}" for of in (min, statistics.median, max))
+    return middle if least == most else f"{middle} ({least} to {most})"
 
 
 def print_table(header: Row, rows: Iterable[Row]) -> str:

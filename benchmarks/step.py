@@ -24,7 +24,7 @@ from benchmarks.harness import (
     set_links,
 )
 from benchmarks.recipes import ADAMW, ALONE, FP16, FP32, LOCAL, Recipe
-from benchmarks.report import picture, print_columns, print_table
+from benchmarks.report import picture, print_columns, print_table, spread
 from benchmarks.store import Store
 from benchmarks.tasks import TRANSFORMER
 from benchmarks.workloads import MODELS, shapes_of
@@ -68,8 +68,8 @@ def column(seconds: Seconds, ratios: Mapping[str, float]) -> dict[str, str]:
     for name, median in medians(seconds).items():
         cells[name] = f"{median * 1e3:.0f}"
         if len(seconds[name]) > 1:
-            spread = statistics.median(abs(time - median) for time in seconds[name])
-            cells[name] += f" ± {spread * 1e3:.0f}"
+            deviation = statistics.median(abs(time - median) for time in seconds[name])
+            cells[name] += f" ± {deviation * 1e3:.0f}"
     return cells | {f"**{name}**": f"{ratio:.2f}" for name, ratio in ratios.items()}
 
 
@@ -160,18 +160,13 @@ def transports(model: str = "ResNet-50", mbit: tuple[int, ...] = (1000,), turns:
         print_columns(f"{model}, {_link(2, rate)}, ms a step", columns)
 
 
-def _with_range(values: Sequence[float], digits: int) -> str:
-    figures = statistics.median(values), min(values), max(values)
-    return "{} ({} to {})".format(*(f"{figure:.{digits}f}" for figure in figures))
-
-
 def _print_beside(title: str, runs: Sequence[Mapping[str, float]], bases: dict[str, str]) -> None:
     """Each contender's step over all `runs`, and its ratio to the contender that is its base."""
     rows = []
     for name in runs[0]:
         ratios = [own[name] / own[bases[name]] for own in runs] if name in bases else []
-        milliseconds = _with_range([own[name] * 1e3 for own in runs], 0)
-        rows.append([name, milliseconds, _with_range(ratios, 2) if ratios else ""])
+        milliseconds = spread([own[name] * 1e3 for own in runs], 0)
+        rows.append([name, milliseconds, spread(ratios, 2) if ratios else ""])
     print_table([title, "ms a step", f"÷ {ALONE}"], rows)
 
 
