@@ -215,5 +215,7 @@ class Loader(DataLoader[Any]):
         """A loop that follows a `break` goes on where the last has stopped."""
         self.declare()
         self.swarm.has_loader = True
+        if self._batches is not None:
+            self._lead(supply.begin_loop)
         self._batches = self._batches or self._all_batches()
         return itertools.chain(self._batches)

@@ -205,6 +205,10 @@ class Model:
         """Whether anything else has written to the weights since `take_shared`."""
         return self._versions != list(map(_torch.version, self._parameters))
 
+    @property
+    def has_gradients(self) -> bool:
+        return any(parameter.grad is not None for parameter in self._parameters)
+
     def repair_state(self) -> None:
         """After a NaN or steps that were far too long, which the optimizer's state would repeat."""
         self._tell("repair")

@@ -406,6 +406,10 @@ class Site:
             torch.allclose(self._model.read(own), shared(own), rounding, 1e-7) for own in pieces
         )
 
+    @property
+    def has_begun_to_train(self) -> bool:
+        return self.stay.steps > 0 or self._model.has_gradients
+
     def stepped(self) -> None:
         stay, head = self.stay, self.head
         samples, self.fed = self.fed or self._model.ranks, 0

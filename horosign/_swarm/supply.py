@@ -74,6 +74,13 @@ def goes_on(site: Site, needs_places: bool) -> bool:
     return _wait_for_work(site, needs_places=needs_places)
 
 
+def begin_loop(site: Site) -> None:
+    """Batches that the script has only looked at, before it began to train, are drawn again."""
+    if site.fed and not site.has_begun_to_train:
+        site.stay.share.unfeed()
+        site.ticket, site.fed = site.ticket + 1, 0
+
+
 def new_ticket(site: Site) -> int | None:
     """That for feeding what is drawn next, or None if all the data is done."""
     if site.has_seen_end:

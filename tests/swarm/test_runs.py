@@ -348,6 +348,35 @@ def test_accumulation_an_early_break_and_drop_last_lose_no_sample(alone):
     alone(leave_loops_early)
 
 
+def look_at_batches_first(is_stream):
+    data = [{"n": n} for n in range(60)]
+    if is_stream:
+        import datasets
+
+        data = datasets.Dataset.from_list(data).to_iterable_dataset(num_shards=10)
+    model = sites.Marks(60)
+    swarm, optimizer = join(model, torch.optim.SGD(model.parameters(), 1.0))
+    loader, seen = swarm.loader(data, batch_size=4), []
+    for _ in range(2):
+        model(next(iter(loader))["n"])
+    # In loops of one batch, of which the first three make one step.
+    while (batch := next(iter(loader), None)) is not None:
+        seen += batch["n"].tolist()
+        model(batch["n"]).backward()
+        if len(seen) > 8:
+            optimizer.step()
+            optimizer.zero_grad()
+    optimizer.flush()
+    assert sorted(seen) == list(range(60))
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_batch_that_is_looked_at_before_training_is_still_trained_on(job, is_stream):
+    if is_stream:
+        pytest.importorskip("datasets")
+    job.site(look_at_batches_first, is_stream).succeeds()
+
+
 def stream(name):
     import datasets
 
