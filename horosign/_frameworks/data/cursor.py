@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import hashlib
 import io
 import itertools
+import math
 import os
 import pickle
 import random
@@ -16,12 +18,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from horosign._job import reports
+
 _DIGEST_BYTES = 8
 MOST_KEPT_SAMPLES, _MOST_KEPT_BYTES = 1 << 14, 1 << 26
 
 
 class _Pickler(pickle.Pickler):
     """Its output is only hashed. torch's own pickle of a tensor holds an address."""
+
+    def persistent_id(self, thing: Any) -> Any:
+        """The order of a set of strings differs between processes."""
+        return sorted(map(_compared, thing)) if type(thing) in (set, frozenset) else None
 
     def reducer_override(self, thing: Any) -> Any:
         if not isinstance(thing, torch.Tensor):
@@ -31,15 +39,19 @@ class _Pickler(pickle.Pickler):
         return tuple, ((str(thing.dtype), tuple(thing.shape), values.tobytes()),)
 
 
-def _serialised(sample: object) -> bytes:
-    """One that cannot be looked into equals no other, so that no rank leaves it to another."""
+def serialised(sample: object) -> bytes | None:
     pickler = _Pickler(file := io.BytesIO())
     pickler.fast = True  # Or equal samples would differ by which of their parts are one object.
     try:
         pickler.dump(sample)
     except Exception:
-        return os.urandom(_DIGEST_BYTES)
+        return None
     return file.getvalue()
+
+
+def _compared(sample: object) -> bytes:
+    """One that cannot be looked into equals no other, so that no rank leaves it to another."""
+    return serialised(sample) or os.urandom(_DIGEST_BYTES)
 
 
 def hashed(data: bytes) -> bytes:
@@ -47,7 +59,11 @@ def hashed(data: bytes) -> bytes:
 
 
 def digest_of(sample: object) -> bytes:
-    return hashed(_serialised(sample))
+    return hashed(_compared(sample))
+
+
+def seed_of(*parts: object) -> int:
+    return int(reports.digest(parts), 16)
 
 
 def seed_globals(seed: int) -> None:
@@ -85,19 +101,9 @@ class Randomness:
             self._swap()
 
 
-def shufflers_in(thing: object, seen: set[int] | None = None) -> Iterator[np.random.Generator]:
-    """Those of the package `datasets`, whose `shuffle()` takes its seed from the system."""
-    is_top, seen = seen is None, seen or set()
-    if id(thing) in seen:
-        return
-    seen.add(id(thing))
-    is_theirs = type(thing).__module__.startswith("datasets.")
-    if is_top or is_theirs:
-        for part in getattr(thing, "__dict__", {}).values():
-            if is_theirs and isinstance(part, np.random.Generator):
-                yield part
-            for own in part if is_theirs and isinstance(part, list) else [part]:
-                yield from shufflers_in(own, seen)
+class Look(NamedTuple):
+    samples: int | None  # At most.
+    keeps: bool  # Whether it ends where no more can be kept. If not, the pass may start anew.
 
 
 class Preview(NamedTuple):
@@ -108,8 +114,10 @@ class Preview(NamedTuple):
 class Cursor:
     """What a preview has read is kept for the pass, as a stream may not give it twice."""
 
-    def __init__(self, source: Iterable[Any], randomness: Randomness) -> None:
+    def __init__(self, source: Iterable[Any], randomness: Randomness, collate: object) -> None:
         self._source, self._randomness = source, randomness
+        # Trainer's collator drops all others, which may differ between hosts, as a path does.
+        self._columns = getattr(collate, "signature_columns", None)
         self._samples: Iterator[Any] | None = None
         self._kept: deque[Any] = deque()
         self._digests: list[bytes] = []
@@ -119,29 +127,44 @@ class Cursor:
     def _read(self, count: int) -> Iterator[Any]:
         if self._samples is None:
             self._samples = iter(self._source)
-        return itertools.islice(self._samples, count)
+        return map(self._copy_of, itertools.islice(self._samples, count))
+
+    def _copy_of(self, sample: Any) -> Any:
+        """A stream may fill one container again and again."""
+        if isinstance(sample, dict) and self._columns is not None:
+            return {name: value for name, value in sample.items() if name in self._columns}
+        return copy.copy(sample) if isinstance(sample, dict | list) else sample
 
     def _is_full(self) -> bool:
         return self._previewed_bytes >= _MOST_KEPT_BYTES or len(self._digests) >= MOST_KEPT_SAMPLES
 
-    def preview(self, samples: int | None) -> Preview:
-        """Of up to so many samples, or of all. After more than it can keep, it starts again."""
-        keeps_all = True
+    def preview(self, look: Look) -> Preview:
+        keeps_all, most = True, look.samples or math.inf
         with self._randomness.in_use():
-            while not self._has_ended:
-                if samples is not None and (len(self._digests) >= samples or self._is_full()):
+            while not (self._has_ended or len(self._digests) >= most):
+                if look.keeps and self._is_full():
                     break
                 keeps_all = not self._is_full()
                 found = list(self._read(1))
                 self._has_ended = not found
                 for sample in found:
-                    self._digests.append(hashed(data := _serialised(sample)))
+                    self._digests.append(hashed(data := _compared(sample)))
                     self._previewed_bytes += len(data)
                     if keeps_all:
                         self._kept.append(sample)
-        if not keeps_all:
-            self._samples, self._kept = None, deque()
+            if not keeps_all:
+                self._start_again()
         return Preview(self._digests, self._has_ended)
+
+    def _start_again(self) -> None:
+        self._samples = None
+        self._kept = deque(self._read(1))
+        if not self._kept:
+            raise ValueError(
+                f"an evaluation's iterable data set gave {len(self._digests)} samples, and then "
+                "none when it was read again. horosign reads a long one twice to compare it with "
+                "the other ranks'; open its files or generators inside its __iter__"
+            )
 
     def take(self, count: int) -> list[Any]:
         """Fewer than `count` are the last."""

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from horosign._collectives.objects import allgather_plain
-from horosign._frameworks.data.cursor import Cursor, Preview, digest_of, hashed
+from horosign._frameworks.data.cursor import MOST_KEPT_SAMPLES, Cursor, Preview, digest_of, hashed
 
 FIRST_SAMPLES = 256
+MOST_EVALUATED_SAMPLES = 1 << 17  # That are compared, where an evaluation's stream may be endless.
 _LEAST_OVERLAP = 3  # Streams of different samples may have a few in common, such as empty lines.
 
 
@@ -24,7 +25,7 @@ class Reader(NamedTuple):
     content: bytes  # Readers for which it is equal share out their samples.
     order: bytes
     is_whole: bool
-    first: bytes  # The digests of its first samples, cut short.
+    first: bytes  # The digests of its first samples, cut short, unless it is whole.
 
     @property
     def first_samples(self) -> set[bytes]:
@@ -38,7 +39,7 @@ def readers_of(previews: Sequence[Preview]) -> list[Reader]:
         # Workers that repeat one sample may well have split the stream between them.
         kind = f"{is_whole} {worker if len(set(digests)) < 2 else ''}".encode()
         content = hashed(kind + b"".join(sorted(digests) if is_whole else digests))
-        first = b"".join(digest[:4] for digest in digests[:FIRST_SAMPLES])
+        first = b"".join(digest[:4] for digest in digests[: 0 if is_whole else MOST_KEPT_SAMPLES])
         own.append((content, hashed(b"".join(digests)), is_whole, first))
     said = allgather_plain(own, "the start of a pass over a stream")
     found = (Reader(w, rank, *one) for rank, told in enumerate(said) for w, one in enumerate(told))
@@ -52,7 +53,10 @@ def _open_streams(readers: Sequence[Reader]) -> list[Reader]:
 def overlap(readers: Sequence[Reader]) -> bool:
     """Whether streams that go on, and were taken for different ones, have samples in common."""
     counts = Counter(digest for own in _open_streams(readers) for digest in own.first_samples)
-    return sum(count > 1 for count in counts.values()) >= _LEAST_OVERLAP
+    # n samples each of two shuffles of N samples have about n * n / N in common.
+    read = min((len(own.first) // 4 for own in _open_streams(readers)), default=0)
+    least = max(_LEAST_OVERLAP, read * read // (4 * MOST_EVALUATED_SAMPLES))
+    return sum(count > 1 for count in counts.values()) >= least
 
 
 def ranks_differ(readers: Sequence[Reader]) -> bool:
@@ -62,6 +66,19 @@ def ranks_differ(readers: Sequence[Reader]) -> bool:
         {other.rank for other in readers if other.content == own.content} != ranks
         for own in _open_streams(readers)
     )
+
+
+def may_pool(readers: Sequence[Reader]) -> bool:
+    """Whether each rank can batch its workers' last samples together.
+
+    Then only one batch is short, as a length assumes that was taken from the data set's. Ranks
+    that share any worker's samples must share all, or they would split different pools.
+    """
+    ranks = {own.rank for own in readers}
+    kinds = {tuple((own.content, own.order) for own in readers if own.rank == r) for r in ranks}
+    contents = [content for kind in kinds for content, _ in kind]
+    is_long = not all(own.is_whole for own in readers)
+    return is_long and min(map(len, kinds)) > 1 and len(set(contents)) == len(contents)
 
 
 class Shard(NamedTuple):

@@ -6,10 +6,16 @@ other has not. It then repeats its own batches, as padding.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import operator
+import random
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from horosign._collectives.objects import allgather_plain, broadcast_object
 from horosign._job import reports, session
@@ -34,10 +40,31 @@ class GlobalBatch(NamedTuple):
         return {report.content for report in self.told.wait()}
 
 
-def _repeats(first: Batch, again: Callable[[], Iterable[Batch]]) -> Iterator[Batch]:
-    while True:
-        yield Batch(first.content, 0)
-        yield from (Batch(own.content, 0) for own in itertools.islice(again(), 1, None))
+@contextlib.contextmanager
+def _leaving_no_trace_on(source: object) -> Iterator[None]:
+    """A data set that counts its own epochs, or shuffles in place, must stay like the others'."""
+    attributes: dict[str, Any] = getattr(source, "__dict__", {})
+    with contextlib.ExitStack() as undo:
+        undo.callback(attributes.update, dict(attributes))
+        for own in attributes.values():
+            if type(own) is list:
+                undo.callback(operator.setitem, own, slice(None), own.copy())
+            elif type(own) is random.Random:
+                undo.callback(own.setstate, own.getstate())
+            elif isinstance(own, np.random.Generator):
+                undo.callback(setattr, own.bit_generator, "state", own.bit_generator.state)
+            elif isinstance(own, np.random.RandomState | torch.Generator):
+                undo.callback(own.set_state, own.get_state())  # type: ignore[arg-type]
+        yield
+
+
+def _repeats(
+    first: Batch, again: Callable[[], Iterable[Batch]], source: object
+) -> Generator[Batch]:
+    with _leaving_no_trace_on(source):
+        while True:
+            yield Batch(first.content, 0)
+            yield from (Batch(own.content, 0) for own in itertools.islice(again(), 1, None))
 
 
 def _borrowed(first: Batch | None) -> Batch | None:
@@ -52,24 +79,25 @@ def _borrowed(first: Batch | None) -> Batch | None:
 
 
 def until_all_end(
-    batches: Iterable[Batch], again: Callable[[], Iterable[Batch]]
+    batches: Iterable[Batch], again: Callable[[], Iterable[Batch]], source: object
 ) -> Iterator[GlobalBatch]:
     """Every rank calls it, and gets as many batches. `again` makes a pass that sends nothing."""
     job, own = session.current(), iter(batches)
     if (first := _borrowed(next(own, None))) is None:
         return
-    number, repeats = next(_passes), _repeats(first, again)
+    number = next(_passes)
     in_flight: deque[Pending] = deque()
-    for place, batch in enumerate(itertools.chain([first], own, itertools.repeat(None))):
-        name = Label(f"batch {place} of pass {number} over a stream")
-        samples = batch.samples if batch else 0
-        told = reports.post(job, job.everyone, name, samples, quiet=bool(samples))
-        if not samples and not any(report.content for report in told.wait()):
-            return
-        in_flight.append(told)
-        while in_flight and in_flight[0].poll():
-            in_flight.popleft().wait()
-        yield GlobalBatch(batch or next(repeats), told)
+    with contextlib.closing(_repeats(first, again, source)) as repeats:
+        for place, batch in enumerate(itertools.chain([first], own, itertools.repeat(None))):
+            name = Label(f"batch {place} of pass {number} over a stream")
+            samples = batch.samples if batch else 0
+            told = reports.post(job, job.everyone, name, samples, quiet=bool(samples))
+            if not samples and not any(report.content for report in told.wait()):
+                return
+            in_flight.append(told)
+            while in_flight and in_flight[0].poll():
+                in_flight.popleft().wait()
+            yield GlobalBatch(batch or next(repeats), told)
 
 
 def longest(length: int | None) -> int | None:
@@ -113,7 +141,8 @@ class EvenLoader:
         return (Batch(content, 1) for content in self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        return (batches.own.content for batches in until_all_end(self._batches(), self._batches))
+        source = getattr(self.loader, "dataset", self.loader)
+        return (step.own.content for step in until_all_end(self._batches(), self._batches, source))
 
 
 class _EvenLoaderWithState(EvenLoader):
