@@ -15,7 +15,7 @@ from horosign import _torch
 
 @functools.cache
 def watch(before: Callable[[], None], after: Callable[[Any], None]) -> None:
-    """`after` is given the backward's roots, unless it was asked for some `inputs` alone."""
+    """`after` is given the backward's roots, or None if it was asked for some `inputs` alone."""
     stock = torch.autograd.backward
 
     @functools.wraps(stock)
@@ -25,8 +25,7 @@ def watch(before: Callable[[], None], after: Callable[[Any], None]) -> None:
             return stock(tensors, *args, **kwargs)
         before()
         stock(tensors, *args, **kwargs)
-        if kwargs.get("inputs") is None:
-            after(tensors)
+        after(tensors if kwargs.get("inputs") is None else None)
 
     torch.autograd.backward = backward
 

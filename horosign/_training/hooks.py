@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from horosign import _log, _torch
+from horosign import _torch
 from horosign._job import session
-from horosign._training import backward
+from horosign._training import backward, clipping
 from horosign._training.common.barrier import Barrier
 from horosign._training.schedules.base import Schedule
 from horosign.optim._parameters import Entry
@@ -35,20 +35,28 @@ def _before_backward() -> None:
 
 
 def _after_backward(loss: object) -> None:
-    if not _Passes.has_reached and (expected := _expected()) and backward.is_stand_in(loss):
+    if compiled := [hooks for hooks in _alive if hooks.take_compiled_pass()]:
+        _end_unhooked_pass(compiled)
+    elif not _Passes.has_reached and (expected := _expected()) and backward.is_stand_in(loss):
         _pass_empty(expected)
 
 
 def _expected() -> list[GradientHooks]:
     found = [hooks for reference in _Passes.expected if (hooks := reference()) is not None]
-    return [own for own in found if own.needs_empty_pass]
+    return [own for own in found if own.averages]
 
 
 def _pass_empty(expected: Sequence[GradientHooks]) -> None:
     _Passes.has_reached = True
     if any(hooks.holds_back and hooks not in expected for hooks in _alive):
         return  # The pass is that optimizer's, and ends with no reduction.
-    for hooks in expected:
+    _end_unhooked_pass(expected)
+
+
+@_torch.never_compiled
+def _end_unhooked_pass(reached: Sequence[GradientHooks]) -> None:
+    _Passes.has_reached = True
+    for hooks in reached:
         hooks.begin_pass()
     _end_pass()
 
@@ -65,10 +73,24 @@ def _end_pass() -> None:
     _reached.clear()
     if reached:
         _Passes.expected, _Passes.are_new = list(map(weakref.ref, reached)), False
-    due: dict[Barrier, list[int]] = {}
     for hooks in reached:
         hooks.passes += 1
-        hooks.schedule.pass_ended()
+        hooks.schedule.pass_ended(hooks.is_due)
+    _reduce(reached)
+
+
+def _before_clipping(parameters: Sequence[torch.Tensor]) -> None:
+    """A pass that was held back proves to be the last, unless the script is inside no_sync()."""
+    held = [own for own in _alive if own.holds_any_of(parameters)]
+    for hooks in held:
+        hooks.is_due = not hooks.holds_back
+        hooks.schedule.before_own_edit()
+    _reduce(sorted(held, key=GradientHooks.order))
+
+
+def _reduce(ordered: Sequence[GradientHooks]) -> None:
+    due: dict[Barrier, list[int]] = {}
+    for hooks in ordered:
         if hooks.schedule.averages_in_backward and hooks.is_due:
             replica = hooks.schedule.replica
             due.setdefault(replica.barrier, []).append(replica.peers.number)
@@ -82,7 +104,7 @@ def _remove(handles: list[Any]) -> None:
 
 
 class _Compiled:
-    was_seen = was_told = False
+    has_run = False
 
 
 class GradientHooks:
@@ -107,11 +129,23 @@ class GradientHooks:
         _Passes.expected = [*(_Passes.expected if _Passes.are_new else ()), weakref.ref(self)]
         _Passes.are_new = True
         backward.watch(_before_backward, _after_backward)
+        if schedule.averages_in_backward:
+            clipping.watch(_before_clipping)
 
     @property
-    def needs_empty_pass(self) -> bool:
-        """Only an optimizer that averages has a result to deliver when a pass ends."""
-        return self.schedule.averages_in_backward and self.is_in_job and not self._compiled.was_seen
+    def averages(self) -> bool:
+        """Only then has it a result to deliver when a pass ends."""
+        return self.schedule.averages_in_backward and self.is_in_job
+
+    def take_compiled_pass(self) -> bool:
+        """Whether compiled autograd has just made a pass that must end with a result."""
+        has_run, self._compiled.has_run = self._compiled.has_run, False
+        return has_run and self.averages and bool(self.schedule.replica.ownership.owned())
+
+    def holds_any_of(self, parameters: Sequence[torch.Tensor]) -> bool:
+        """Whether their gradients still wait for a reduction that a later pass would start."""
+        is_held = self.passes and not self.is_due and self.averages
+        return bool(is_held) and any(map(self._owns, map(id, parameters)))
 
     @property
     def is_in_job(self) -> bool:
@@ -151,8 +185,8 @@ class GradientHooks:
         is_compiling = torch.compiler.is_compiling
 
         def hook(parameter: torch.Tensor) -> None:
-            if is_compiling():  # No code of ours can run when such a backward ends.
-                compiled.was_seen = True
+            if is_compiling():  # No other code of ours can run inside such a backward.
+                compiled.has_run = True
             elif (alive := hooks()) is not None:
                 alive._on_gradient(id(parameter))
 
@@ -163,14 +197,8 @@ class GradientHooks:
                 self._handles.append(_torch.hook_gradient(parameter, hook))
 
     def reset_passes(self) -> None:
-        self.passes = 0
+        self.passes, self._compiled.has_run = 0, False
         _reached.discard(self)  # It is still there if a backward has raised.
-        if self._compiled.was_seen and not self._compiled.was_told:
-            self._compiled.was_told = True
-            _log.say(
-                "under compiled autograd gradients travel in step(), not during backward; to clip "
-                "the averaged gradients, call optimizer.synchronize() first"
-            )
 
     def _on_gradient(self, key: int) -> None:
         _Passes.has_reached = True

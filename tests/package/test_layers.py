@@ -24,7 +24,7 @@ LAYERS = {
         "_elastic _frameworks",
     ],
     "horosign._training": [
-        "common backward mistakes",
+        "common backward clipping mistakes",
         "schedules",
         "gradients local swarm hooks",
         "driver",

@@ -167,6 +167,18 @@ def test_torch_runs_no_hook_for_these_passes(case):
     assert len(calls) == 1
 
 
+def test_torch_runs_no_hook_between_backward_and_the_end_of_clipping():
+    weight, seen = nn.Parameter(torch.ones(1)), []
+    optimizer, scaler = torch.optim.SGD([weight]), torch.amp.GradScaler("cpu", init_scale=2)
+    weight.register_post_accumulate_grad_hook(lambda _: seen.append(weight.grad.item()))
+    optimizer.register_step_pre_hook(lambda *_: seen.append(weight.grad.item()))
+    scaler.scale(weight * 8).backward()
+    scaler.unscale_(optimizer)
+    nn.utils.clip_grad_value_(weight, 1)
+    scaler.step(optimizer)
+    assert seen == [16, 1]
+
+
 def accelerated(optimizer):
     accelerate = pytest.importorskip("accelerate")
     try:

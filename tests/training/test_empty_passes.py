@@ -5,6 +5,7 @@ import contextlib
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import horosign as hs
 
@@ -101,3 +102,85 @@ def test_a_lazy_module_has_the_mean_after_its_first_backward(device):
     model(torch.tensor([1.0 + 2 * hs.rank()], device=device)).sum().backward()
     assert model.weight.grad.item() == 2
     optimizer.zero_grad()
+
+
+def hold_back(way, model, optimizer, scale=lambda loss: loss):
+    """Passes with a mean of 3, after which some rank cannot know that no other will follow."""
+    if way == "a short accumulation":
+        optimizer.backward_passes_per_step = 2
+        scale(loss(model, [10, -4][hs.rank()])).backward()
+        return
+    with optimizer.no_sync():
+        scale(loss(model, [-6, 10][hs.rank()])).backward()
+    if hs.rank() == 0:
+        scale(loss(model, 2)).backward()
+
+
+held_back = pytest.mark.parametrize("way", ["a short accumulation", "a skipped last pass"])
+
+
+@held_back
+@pytest.mark.parametrize("clip", [clip_grad_norm_, clip_grad_value_])
+def test_clipping_acts_on_the_mean_of_passes_that_were_held_back(way, clip, device):
+    model, optimizer = wrapped(device)
+    for _ in range(2):
+        optimizer.zero_grad()
+        hold_back(way, model, optimizer)
+        assert clip(model.parameters(), 1) in (3, None)
+        optimizer.step()
+    assert model.weight.item() == pytest.approx(-2)
+
+
+@held_back
+@pytest.mark.parametrize(("limit", "expected"), [(None, -3), (1, -1)])
+def test_a_scaler_unscales_the_mean_of_passes_that_were_held_back(way, limit, expected, device):
+    (model, optimizer), scaler = wrapped(device), torch.amp.GradScaler(torch.device(device).type)
+    hold_back(way, model, optimizer, scaler.scale)
+    scaler.unscale_(optimizer)
+    if limit:
+        clip_grad_value_(model.weight, limit)
+    scaler.step(optimizer)
+    assert model.weight.item() == expected
+
+
+@held_back
+def test_an_edit_that_misses_the_mean_is_refused_and_the_remedy_works(way, device):
+    model, optimizer = wrapped(device)
+    with pytest.raises(hs.MismatchError, match=r"'parameter.0' .* call optimizer.synchronize"):
+        hold_back(way, model, optimizer)
+        model.weight.grad.clamp_(-1, 1)
+        optimizer.step()
+    assert model.weight.item() == 0
+    optimizer.zero_grad()
+    hold_back(way, model, optimizer)
+    optimizer.synchronize()
+    model.weight.grad.clamp_(-1, 1)
+    with optimizer.skip_synchronize():
+        optimizer.step()
+    assert model.weight.item() == -1
+
+
+def test_clipping_that_misses_another_ranks_last_pass_is_refused(device):
+    model, optimizer = wrapped(device)
+    with pytest.raises(hs.MismatchError, match="rank 0 changed the gradient"):
+        for _ in range(1 + hs.rank()):
+            loss(model, 8).backward()
+        clip_grad_value_(model.weight, 1)
+        optimizer.step()
+    optimizer.zero_grad()
+    for _ in range(1 + hs.rank()):  # Here no clipping comes too early.
+        loss(model, 8).backward()
+        clip_grad_value_(model.weight, 1)
+    optimizer.step()
+    assert model.weight.item() == -1
+
+
+def test_clipping_inside_no_sync_or_of_other_parameters_reduces_nothing(device):
+    (model, optimizer), other = wrapped(device), nn.Linear(1, 1)
+    with optimizer.no_sync():
+        loss(model, [10, -4][hs.rank()]).backward()
+        clip_grad_value_(model.weight, 6)
+    clip_grad_norm_(other.parameters(), 1)
+    assert model.weight.grad.item() == [6, -4][hs.rank()]
+    optimizer.step()
+    assert model.weight.item() == -1

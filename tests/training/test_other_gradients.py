@@ -244,6 +244,8 @@ def test_compiled_autograd_gives_the_steps_of_plain_autograd(name, device, capsy
             with torch._dynamo.config.patch(compiled_autograd=compiles and step > 0):
                 loss = sum(p.sum() for p in model) * (hs.rank() - 0.25)
                 torch.compile(lambda x: x.backward(), backend="eager", disable=not compiles)(loss)
+            torch.nn.utils.clip_grad_value_(model.parameters(), 0.125)
+            assert name != "SGD" or model[0].grad.eq(0.125).all()
             optimizer.step()
         torch._dynamo.reset()
         return snapshot(model, optimizer)

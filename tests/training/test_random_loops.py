@@ -151,13 +151,15 @@ class Loop:
         self.step()
 
     def backward_and_step(self):
-        """With another action between them, but no synchronize()."""
+        """With another action between them, and no synchronize() before that."""
         self.run_backward(1)
         is_reached = any(self.model[n].requires_grad for n in self.held)
         if self.averages and is_reached and self.optimizer.backward_passes_per_step == 1:
             self.average_twins()
         edits = [self.assign, self.edit_in_place, self.zero_grad, self.add_or_remove_a_group]
-        self.random.choice([*edits, self.freeze_or_thaw, self.reload, self.convert])()
+        (edit := self.random.choice([*edits, self.freeze_or_thaw, self.reload, self.convert]))()
+        if edit == self.edit_in_place and self.optimizer.backward_passes_per_step > 1:
+            self.settle()  # It says that the edit is meant for each rank's own gradient.
         self.step()
 
 

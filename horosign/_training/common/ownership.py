@@ -16,7 +16,7 @@ import torch
 
 from horosign import _torch
 from horosign._job.process_sets import ProcessSet
-from horosign.optim._parameters import Entry, mask_of
+from horosign.optim._parameters import Entry, mask_of, select
 
 
 def _version(gradient: torch.Tensor) -> int:
@@ -57,6 +57,7 @@ class Ownership:
         self._table = _tables.setdefault(process_set, _Table())
         self._entries: Sequence[Entry] = ()
         self._token = object()
+        self.noted: Sequence[tuple[torch.Tensor, torch.Tensor, int]] = ()
         self._claims: dict[int, object] = {}
         weakref.finalize(self, self._table.release, self._claims)
 
@@ -128,6 +129,18 @@ class Ownership:
             elif _version(result.gradient) != result.version:
                 changed |= 1 << entry.index
         return replaced, changed
+
+    def note_gradients(self) -> None:
+        """As a pass has left them, for `edited`."""
+        found = ((entry, entry.parameter.grad) for entry in self._entries)
+        self.noted = [(e.parameter, g, _version(g)) for e, g in found if g is not None]
+
+    def edited(self) -> int:
+        """Those whose noted gradient or result has been changed in place, and not to zeros."""
+        keys = {id(p) for p, g, version in self.noted if p.grad is g and _version(g) != version}
+        mask = mask_of([id(e.parameter) in keys for e in self._entries]) | self.touched()[1]
+        changed = ((e.index, e.gradient) for e in select(self._entries, mask & self.owned()))
+        return sum(1 << index for index, g in changed if g is not None and g.any())
 
     def added_to(self) -> int:
         """After a pass: those whose result has changed just once, and so not been zeroed first."""

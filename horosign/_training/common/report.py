@@ -43,6 +43,8 @@ class ReductionReport(NamedTuple):
     stale: bool = False
     outdated: bool = False
     spoilt: int = 0  # Those whose gradient holds a result, which only an average may reduce again.
+    edited: int = 0  # In step(): those whose gradient the script has changed in place.
+    has_news: bool = False  # It brings a pass that such an edit should have followed.
 
 
 class AsyncReport(NamedTuple):

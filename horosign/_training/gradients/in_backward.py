@@ -9,6 +9,7 @@ from horosign import _log, _torch
 from horosign._collectives import requests
 from horosign._collectives.checksums import checksums, quick_checksum
 from horosign._collectives.options import OP_NAMES, Average, Sum
+from horosign._errors import MismatchError
 from horosign._job.reports import Report
 from horosign._torch import Scaling
 from horosign._training.common.checks import is_audited
@@ -38,6 +39,8 @@ class InBackward(Synchronous[Averaging]):
         self._always_compares = False
         # Those whose results have come while it waited in step(), and so were never clipped.
         self._unseen = 0
+        self._has_news = False  # Whether a pass has come since the last reduction and edit.
+        self._is_stepping = False
 
     def _send(self, bucket: Copies, quiet: bool = False) -> None:
         if bucket.pending is None:
@@ -49,15 +52,24 @@ class InBackward(Synchronous[Averaging]):
             self._send(self.reducer.buckets[place], quiet=True)
         self.reducer.send_between_hosts(waits=False)
 
-    def pass_ended(self) -> None:
+    def pass_ended(self, is_due: bool) -> None:
         ownership, self._was_synchronized = self.replica.ownership, False
+        self._has_news, ownership.noted = True, ()
         if reduced := ownership.reduced():
-            self._spoilt |= reduced & ownership.owned() & (self._was_reduced | ownership.added_to())
+            added_to = ownership.added_to()
+            self._spoilt |= reduced & ownership.owned() & (self._was_reduced | added_to)
+            self._has_news = not union(ownership.touched()) & ~added_to
         ownership.clear_results()
+        if not is_due:
+            ownership.note_gradients()
+
+    def before_own_edit(self) -> None:
+        self.replica.ownership.noted = ()
 
     def reset_passes(self) -> None:
         self._spoilt = self._was_reduced = 0
-        self._was_synchronized = False
+        self._was_synchronized = self._has_news = False
+        self.replica.ownership.noted = ()
 
     def report(self) -> ReductionReport:
         self.attach()
@@ -68,6 +80,7 @@ class InBackward(Synchronous[Averaging]):
         reduced, is_first = replica.ownership.reduced(), not self._was_reduced
         # After a pass, those in another optimizer's charge are left to that one.
         wanted = used & ~reduced & (replica.ownership.owned() if self._only is None else -1)
+        edited = replica.ownership.edited() if self._is_stepping else 0
         return ReductionReport(
             digests={
                 "model": replica.checks.digests["model"],
@@ -80,7 +93,21 @@ class InBackward(Synchronous[Averaging]):
             stale=not all(buckets[n].holds(gradients_of(buckets[n].entries)) for n in early),
             outdated=self.reducer.is_outdated,
             spoilt=self._spoilt | reduced & ~(self._only or 0),
+            edited=edited,
+            has_news=self._has_news or bool(edited and replica.ownership.noted),
         )
+
+    def _require_no_early_edit(self, reports: list[Report[ReductionReport]]) -> None:
+        """The mean of clipped gradients is not the clipped mean."""
+        early = next((report for report in reports if report.content.edited), None)
+        if early is not None and any(report.content.has_news for report in reports):
+            entry, *_ = select(self.replica.entries, early.content.edited)
+            raise MismatchError(
+                f"rank {early.ranks[0]} changed the gradient of '{entry.name}' before it held the "
+                "result of all ranks' passes, as after a short accumulation, so no step was taken; "
+                "call optimizer.synchronize() before the change, or after it if it is meant for "
+                "each rank's own gradient, and step inside `with optimizer.skip_synchronize():`"
+            )
 
     def reduce(self, reports: list[Report[ReductionReport]]) -> None:
         reducer, options = self.reducer, self.replica.options
@@ -106,9 +133,11 @@ class InBackward(Synchronous[Averaging]):
                     "reduced again; set backward_passes_per_step, use no_sync(), or call the "
                     "optimizer's zero_grad() or step() before the next backward()"
                 )
+            self._require_no_early_edit(reports)
         except Exception:
             self._discard_early()
             raise
+        self._has_news, self.replica.ownership.noted = False, ()
         if reducer.plan.admit(bucketed, any(rank.outdated for rank in all_ranks)):
             self._discard_early()
             reducer.make_buckets()
@@ -243,7 +272,8 @@ class InBackward(Synchronous[Averaging]):
                     "optimizer.synchronize(), so the ranks synchronize twice; step inside `with "
                     "optimizer.skip_synchronize():`"
                 )
-            overflow = self._finish(overflow)
+            with _torch.setting(self, "_is_stepping"):
+                overflow = self._finish(overflow)
         self.replica.ownership.spend()
         self.reset_passes()
         if scaling is not None:

@@ -72,7 +72,11 @@ class Schedule(abc.ABC):
     def bucket_ready(self, place: int) -> None:
         """Backward has finished the gradients of one of the early buckets."""
 
-    def pass_ended(self) -> None: ...
+    def pass_ended(self, is_due: bool) -> None:
+        """A pass that `is_due` is one whose gradients are sent."""
+
+    def before_own_edit(self) -> None:
+        """The script edits this rank's gradients on purpose, before they are reduced."""
 
     def reset_passes(self) -> None:
         """The count of backward passes starts again."""
