@@ -16,9 +16,9 @@ from horosign.optim._parameters import Entry, Gradients, Groups
 _ITERATIONS, _LINEAR, _CUBIC, _QUINTIC = 5, 3.4445, -4.7750, 2.0315
 _LEAST_NORM = 1e-7
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_LAYERS = (nn.Linear, nn.MultiheadAttention, *_CONVOLUTIONS, *_TRANSPOSED)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
+_LAYERS = (nn.Linear, nn.MultiheadAttention, *CONVOLUTIONS)
 
 
 def _factor(gram: torch.Tensor, iterations: int) -> torch.Tensor:

@@ -212,6 +212,8 @@ def zeros(*shape):
     [
         ((4, 12, 8), {}),
         ((16, 6, 8), {"muon": True}),
+        ((3, 4, 32, 64), {}),
+        ((2, 1, 2, 32, 32), {}),
         ((8, 6, 3), {"stacked": True}),
         ((2, 3, 6, 4), {"stacked": True}),
     ],
@@ -224,12 +226,25 @@ def test_stacked_experts_move_as_they_would_apart(kind, shape, group):
     torch.testing.assert_close(moves(kind, [zeros(*shape)], [gradient], **group), apart)
 
 
+@pytest.mark.parametrize("shape", [(8, 6, 3), (2, 3, 6, 4)])
+def test_a_layer_tells_that_it_holds_experts_whatever_their_shape(shape):
+    named, counted = type("Experts", (nn.Module,), {})(), nn.Module()
+    convolving = type("ConvExperts", (nn.Module,), {})()
+    counted.num_experts, named.convolution = shape[0], nn.Conv2d(4, 4, 3)
+    for layer in (named, counted, convolving):
+        layer.weight = zeros(*shape)
+    weights = [named.weight, convolving.weight, counted.weight, named.convolution.weight]
+    assert hs.optim.Muon(weights, 0.01).param_groups[0]["stacked"] == [0, 2]
+
+
 @either
-def test_a_kernel_of_three_dimensions_is_one_matrix(kind):
+def test_a_kernel_is_one_matrix(kind):
     place = {"dtype": torch.float64, "device": DEVICE}
     layers = [nn.Conv1d(12, 4, 8, **place), nn.ConvTranspose1d(4, 12, 8, **place)]
+    layers += [nn.Conv2d(2, 3, (32, 40), **place), nn.ConvTranspose3d(2, 2, (1, 32, 32), **place)]
     cases = [(layer.weight, {}) for layer in layers] + [(zeros(4, 12, 8), {"stacked": False})]
-    for weight, group in [*cases, (zeros(8, 4, 3), {}), (zeros(4, 1, 24), {})]:
+    bare = [(8, 4, 3), (4, 1, 24), (8, 4, 4, 4), (40, 3, 32, 32), (4, 2, 1, 64)]
+    for weight, group in [*cases, *((zeros(*shape), {}) for shape in bare)]:
         gradient = normal(weight.shape, 0, dtype=torch.float64)
         flat = moves(kind, [zeros(len(weight), weight[0].numel())], [gradient])
         torch.testing.assert_close(moves(kind, [weight], [gradient], **group), flat)
