@@ -11,8 +11,6 @@ from typing import Any
 
 import torch
 
-from horosign import _torch
-
 Before = Callable[[Sequence[torch.Tensor]], None]
 
 
@@ -25,7 +23,7 @@ def _wrap_clip(function: Any, before: Before) -> None:
         before(listed)
         return stock(listed or parameters, *args, **kwargs)  # It warns of an empty generator.
 
-    decorator = inspect.unwrap(function, stop=lambda own: own.__wrapped__ is stock)
+    decorator = inspect.unwrap(function, stop=lambda own: vars(own).get("__wrapped__") is stock)
     for cell in getattr(decorator, "__closure__", None) or ():
         if cell.cell_contents is stock:
             cell.cell_contents = clip
@@ -34,7 +32,7 @@ def _wrap_clip(function: Any, before: Before) -> None:
 @functools.cache
 def watch(before: Before) -> None:
     """`before` is given the parameters."""
-    before, stock = _torch.never_compiled(before), torch.amp.GradScaler.unscale_
+    stock = torch.amp.GradScaler.unscale_
     _wrap_clip(torch.nn.utils.clip_grad_norm_, before)
     _wrap_clip(torch.nn.utils.clip_grad_value_, before)
 

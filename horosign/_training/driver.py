@@ -47,6 +47,7 @@ class Driver:
         if self.reducer is not None:
             self.reducer.loaded()
 
+    @_torch.never_compiled
     def gradients_cleared(self) -> None:
         self.reset_passes()
         self.hooks.follow()

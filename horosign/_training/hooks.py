@@ -26,6 +26,7 @@ class _Passes:
     # Whom an empty pass is for: those that the last pass has reached, or that were wrapped since.
     expected: Sequence[weakref.ref[GradientHooks]] = ()
     are_new = False
+    is_any_held = False  # As the last pass has left them. Without one, clipping compiles whole.
 
 
 def _before_backward() -> None:
@@ -76,12 +77,19 @@ def _end_pass() -> None:
     for hooks in reached:
         hooks.passes += 1
         hooks.schedule.pass_ended(hooks.is_due)
+    _Passes.is_any_held = any(hooks.is_held for hooks in _alive)
     _reduce(reached)
 
 
 def _before_clipping(parameters: Sequence[torch.Tensor]) -> None:
+    if _Passes.is_any_held:
+        _reduce_held(parameters)
+
+
+@_torch.never_compiled
+def _reduce_held(parameters: Sequence[torch.Tensor]) -> None:
     """A pass that was held back proves to be the last, unless the script is inside no_sync()."""
-    held = [own for own in _alive if own.holds_any_of(parameters)]
+    held = [own for own in _alive if own.is_held and own.owns_any_of(parameters)]
     for hooks in held:
         hooks.is_due = not hooks.holds_back
         hooks.schedule.before_own_edit()
@@ -142,10 +150,13 @@ class GradientHooks:
         has_run, self._compiled.has_run = self._compiled.has_run, False
         return has_run and self.averages and bool(self.schedule.replica.ownership.owned())
 
-    def holds_any_of(self, parameters: Sequence[torch.Tensor]) -> bool:
-        """Whether their gradients still wait for a reduction that a later pass would start."""
-        is_held = self.passes and not self.is_due and self.averages
-        return bool(is_held) and any(map(self._owns, map(id, parameters)))
+    @property
+    def is_held(self) -> bool:
+        """Whether its gradients still wait for a reduction that a later pass would start."""
+        return self.passes > 0 and not self.is_due and self.averages
+
+    def owns_any_of(self, parameters: Sequence[torch.Tensor]) -> bool:
+        return any(map(self._owns, map(id, parameters)))
 
     @property
     def is_in_job(self) -> bool:

@@ -1,6 +1,7 @@
 """Whatever reads `.grad` after backward sees the mean, even where no hook of a parameter runs."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -184,3 +185,11 @@ def test_clipping_inside_no_sync_or_of_other_parameters_reduces_nothing(device):
     assert model.weight.grad.item() == [6, -4][hs.rank()]
     optimizer.step()
     assert model.weight.item() == -1
+
+
+def test_clipping_still_compiles_into_one_graph(device):
+    gc.collect()  # Another test's optimizer may hold a pass back.
+    model, optimizer = wrapped(device)
+    loss(model, 8).backward()
+    assert torch.compile(clip_grad_norm_, fullgraph=True, backend="eager")([model.weight], 1) == 8
+    optimizer.zero_grad()

@@ -279,12 +279,13 @@ def test_torch_compile_around_the_whole_step(device, mode):
 
     @torch.compile(backend="aot_eager")
     def train(inputs):
+        rig.optimizer.zero_grad()
         rig.model(inputs).square().mean().backward()
+        torch.nn.utils.clip_grad_value_(rig.model.parameters(), 1e9)
         rig.optimizer.step()
 
     for step in range(3):
         local = rig.local(fit(device, step))
-        rig.optimizer.zero_grad()
         train(batch(device, step))
         rig.check(local)
 
