@@ -22,8 +22,8 @@ from horosign._errors import MismatchError
 from horosign._frameworks import private, startup
 from horosign._frameworks.data import uneven
 from horosign._frameworks.learner import Learner, take_options
-from horosign._frameworks.lightning import loops, saves, swarm
-from horosign._frameworks.lightning.logs import StepLogs
+from horosign._frameworks.lightning import evaluation, loops, saves, swarm
+from horosign._frameworks.lightning.logs import StepLogs, mean_now
 from horosign._job import lifecycle
 from horosign._job.reports import digest
 from horosign._torch import setting
@@ -86,6 +86,7 @@ class _FirstCallback(Callback):
         if trainer.strategy._may_be_uneven:  # Before any hook waits for a rank that still steps.
             trainer.strategy._learner.sync.synchronize("the end of an epoch")
             trainer.strategy._step_logs.catch_up()
+            evaluation.end_uneven_epoch(trainer)
 
     def on_validation_start(self, trainer: Any, _: object) -> None:
         trainer.strategy._learner.sync.synchronize("an evaluation")
@@ -244,9 +245,14 @@ class HorosignStrategy(DDPStrategy):
             if self._epochs is None:  # configure_optimizers has asked for the loader.
                 raise ValueError(swarm.NO_ESTIMATE)
             return self._epochs.over(dataloader)
-        is_stream = isinstance(getattr(dataloader, "dataset", None), IterableDataset)
-        is_shared = self.lightning_module.trainer.training and self.world_size > 1
-        if is_stream and is_shared and not self._may_stop_early():
+        trainer = self.lightning_module.trainer
+        if not trainer.training or self.world_size == 1 or self._may_stop_early():
+            return dataloader
+        length = uneven.length_of(dataloader)
+        is_stream = isinstance(getattr(dataloader, "dataset", dataloader), IterableDataset)
+        lengths = set(allgather_plain(None if is_stream else length, "the length of a loader"))
+        # With max_steps, an epoch of a known length may end at a step of the rank's own.
+        if None in lengths or (len(lengths) > 1 and trainer.max_steps == -1):
             return uneven.EvenLoader.of(dataloader)
         return dataloader
 
@@ -257,9 +263,24 @@ class HorosignStrategy(DDPStrategy):
         return self._learner.no_sync()
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """For a number that a step logs, Lightning would have the step wait for all ranks."""
-        late = self._step_logs.reduce(self.lightning_module, tensor, reduce_op)
-        return super().reduce(tensor, group, reduce_op) if late is None else late
+        """For a step's number, Lightning would wait for all ranks and ignore their batch sizes."""
+        module, logs, stock = self.lightning_module, self._step_logs, super().reduce
+        if logs.updating is not None and group is None and loops.is_evaluating(module):
+            return evaluation.reduce_step(tensor, *logs.updating, reduce_op)
+        if (late := logs.reduce(module, tensor, reduce_op)) is not None:
+            return late
+        if reduce_op != "mean" or not isinstance(tensor, torch.Tensor):
+            return stock(tensor, group, reduce_op)
+        if logs.updating is not None:
+            return mean_now(tensor, logs.updating[1], lambda own: stock(own, group, "sum"))
+        # An epoch's mean is divided by the mean of the ranks' counts, which must not be rounded.
+        return stock(tensor.float() if tensor.dtype is torch.int64 else tensor, group, reduce_op)
+
+    def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        is_of_all = group in (None, torch.distributed.group.WORLD)
+        if is_of_all and loops.is_evaluating(self.lightning_module):
+            evaluation.require_one_shape(tensor)
+        return super().all_gather(tensor, group, sync_grads)
 
     def optimizer_step(
         self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any

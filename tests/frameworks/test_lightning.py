@@ -30,7 +30,8 @@ def test_float16_unscales_clips_and_lowers_every_scale(run):
 
 def test_early_stopping_and_the_best_model_need_no_shared_disk(apart):
     first, second = apart("lightning", schedule="local", patience=2, keep=1, max_epochs=9)
-    assert len(first["samples"]) == 3 * 12 and first["tested"] == [{"rank": 0.5}]
+    assert len(first["samples"]) == 3 * 12
+    assert first["tested"] == [{"rank": pytest.approx(3 / 7)}]  # Rank 1 has 3 of the 7 samples.
     assert_same_weights(first, second)
     bits = 1.25 * 18 / 4 + 4 * 3  # The steps and a flush for each epoch, but no broadcast.
     assert apart.where[1].tx_bytes() < 1.25 * first["trainable"] / 8 * bits

@@ -49,5 +49,9 @@ def test_lightning_logs_the_mean_of_all_ranks_and_the_last_on_time(run):
     run.source(call("lightnings_logs()"))
 
 
+def test_lightning_evaluates_each_sample_once_on_ranks_with_unlike_batches(run):
+    run.source(call("lightnings_evaluations()"))
+
+
 def test_muon_as_a_class_splits_as_from_the_module_and_resumes(run):
     run.source(call("muon_as_a_class()"), where=1)

@@ -6,7 +6,7 @@ Every rank reports after every step, whatever it has logged, so ranks may log di
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +29,7 @@ class _Number(NamedTuple):
     shown: torch.Tensor  # Lightning holds it, and reads it once the batch has ended.
 
 
-def _reduced(said: Sequence[Sequence[Any]]) -> float:
+def reduced(said: Sequence[Sequence[Any]]) -> float:
     values, weights, (op, *_) = zip(*said, strict=True)
     if op in ("sum", "max", "min"):
         return float(getattr(torch.tensor(values, dtype=torch.float64), op)())
@@ -38,10 +38,18 @@ def _reduced(said: Sequence[Sequence[Any]]) -> float:
     return float(sum(value * weight for value, weight, _ in said if weight) / sum(weights))
 
 
+def mean_now(value: torch.Tensor, batch_size: Any, total: Callable[[Any], Any]) -> torch.Tensor:
+    """As `reduced`, but on the device and by one call of `total`, which sums over the ranks."""
+    one = torch.ones_like(value)
+    weight = (one * batch_size).view_as(value)
+    sums = total(torch.stack([(value * weight).where(weight != 0, 0), weight, value, one]))
+    return torch.where(sums[1] != 0, sums[0] / sums[1], sums[2] / sums[3])
+
+
 def _results(pending: Pending) -> Iterator[tuple[str, float]]:
     said = late_logs.of_each_rank(pending)
     for name in set().union(*said):
-        yield name, _reduced([own[name] for own in said if name in own])
+        yield name, reduced([own[name] for own in said if name in own])
 
 
 class StepLogs:

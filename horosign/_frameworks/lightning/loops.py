@@ -1,6 +1,6 @@
 """What Lightning's loops and signal handlers must do differently, where a strategy has no hook.
 
-Each replacement is a `partial` of a function here, so that a trainer can still be pickled.
+Each replacement is a `partial` or a method, so that a trainer can still be pickled.
 """
 
 from __future__ import annotations
@@ -9,8 +9,10 @@ import signal
 from functools import partial
 from typing import Any
 
+import torch
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from horosign._frameworks.lightning import evaluation
 from horosign._swarm.loader import Loader
 from horosign._torch import setting
 
@@ -30,16 +32,43 @@ def take_charge(trainer: Any) -> None:
     trainer._data_connector._prepare_dataloader = partial(_prepare_loader, trainer._data_connector)
     for loop in (epoch.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
         loop.on_run_start = partial(_start_evaluation, loop)
+    if trainer.world_size == 1:
+        return
+    # Lightning would pad an evaluation, and reduce its logs only on ranks that had a batch.
+    trainer._data_connector._resolve_sampler = partial(_resolve_sampler, trainer._data_connector)
+    for loop in (epoch.val_loop, trainer.validate_loop, trainer.test_loop):
+        loaders = evaluation.Loaders(loop)
+        loop.on_run_start = partial(loaders.start, loop.on_run_start)
+        loop._evaluation_step, loop.on_run_end = loaders.step, loaders.end
+        loop._store_dataloader_outputs = _do_nothing
+        loop._results.update_metrics = partial(_update_metric, loop)
+
+
+def is_evaluating(module: Any) -> bool:
+    """On several ranks."""
+    trainer = getattr(module, "_trainer", None)
+    return bool(
+        trainer and trainer.world_size > 1 and (trainer.evaluating or trainer.sanity_checking)
+    )
 
 
 def _do_nothing() -> None:
     pass
 
 
-def _prepare_loader(connector: Any, loader: object, *args: Any, **kwargs: Any) -> object:
+def _prepare_loader(connector: Any, loader: object, shuffle: bool, mode: Any) -> object:
     if isinstance(loader, Loader):
         return loader
-    return type(connector)._prepare_dataloader(connector, loader, *args, **kwargs)
+    loader = type(connector)._prepare_dataloader(connector, loader, shuffle, mode)
+    is_shared = mode.evaluating and connector.trainer.world_size > 1
+    return evaluation.whole(loader) if is_shared else loader
+
+
+def _resolve_sampler(connector: Any, loader: Any, shuffle: bool, mode: Any) -> object:
+    sampler = type(connector)._resolve_sampler(connector, loader, shuffle, mode)
+    if mode.evaluating and sampler is not loader.sampler:
+        evaluation.remove_padding(sampler)
+    return sampler
 
 
 def _on_sigterm(trainer: Any, number: int, _frame: object) -> None:
@@ -75,7 +104,11 @@ def act_on_signals(trainer: Any) -> None:
 
 def _update_metric(loop: Any, key: str, value: Any, batch_size: int) -> None:
     results, logs = loop._results, loop.trainer.strategy._step_logs
-    with setting(logs, "updating", (results[key].meta.name, batch_size)):
+    meta = results[key].meta
+    if meta.on_epoch and meta.sync.should and meta.is_mean_reduction and results[key].is_tensor:
+        # The mean of no tokens is a NaN, which even a weight of 0 would keep in the epoch's sum.
+        value = value.where(torch.ones_like(value) * batch_size != 0, value.nan_to_num())
+    with setting(logs, "updating", (meta.name, batch_size)):
         type(results).update_metrics(results, key, value, batch_size)
 
 

@@ -29,10 +29,12 @@ class _Log(NamedTuple):
     arguments: Sequence[Any]
 
 
-def _tokens_in(batch: Any) -> torch.Tensor | int:
+def _tokens_in(batch: Any, label_names: Sequence[str]) -> torch.Tensor | int:
     """A batch whose labels cannot be counted has the weight of any other."""
-    labels = batch.get("labels") if hasattr(batch, "get") else None
-    if not isinstance(labels, torch.Tensor) or not labels.dim():
+    names = ["labels"] if "labels" in label_names else [*label_names, "labels"]
+    found = map(batch.get, names) if hasattr(batch, "get") else ()
+    labels = next((own for own in found if isinstance(own, torch.Tensor) and own.dim()), None)
+    if labels is None:
         return 1
     return len(labels) if labels.is_floating_point() else labels.ne(_IGNORED_LABEL).sum()
 
@@ -68,7 +70,8 @@ class LoggedLoss:
 
         def training_step(model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
             items = num_items_in_batch
-            tokens = _tokens_in(inputs) if items is None else None  # The step may take the labels.
+            # They are counted first, since the step may take the labels out of the batch.
+            tokens = _tokens_in(inputs, trainer.label_names) if items is None else None
             self._add(trainer, loss := stock(model, inputs, items), tokens, items)
             return loss
 

@@ -1,12 +1,16 @@
 """Scripts whose ranks have unlike streams, empty batches and unlike numbers of labels."""
 
+import math
 import random
 
 import lightning
+import pytest
 import torch
+import torchmetrics
 import transformers
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import Logger
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info
 
 import horosign as hs
 import horosign.accelerate
@@ -181,6 +185,10 @@ def streams_under_lightning():
         Task(step), DataLoader(Numbers(own_part(3, 14)), 2), SCHEDULES["local"], max_epochs=2
     )
     assert of_all_ranks(task.seen) == sorted([*range(17)] * 2)
+    batches = torch.tensor(own_part(3, 14)).split(2)
+    for bare in (Numbers(batches), iter(batches), DataLoader(own_part(3, 14), 2)):
+        task = fit(Task(step), bare, use_distributed_sampler=False)
+        assert set(of_all_ranks(task.seen)) == set(range(17)) and task.global_step == 7
 
 
 def empty_batches():
@@ -224,6 +232,78 @@ def lightnings_logs():
         assert hs.rank() or logger.losses == expected, logger.losses
         assert task.trainer.callback_metrics["loss"] == 9
 
+    def step_without_tokens(task, _):
+        loss, tokens = (math.nan, 0) if hs.rank() else (4.0, 5)
+        task.log("loss", loss, sync_dist=True, batch_size=tokens)
+        task.log("all", loss, on_step=False, on_epoch=True, sync_dist=True, batch_size=tokens)
+        return task.weight.sum()
+
+    for kind, callbacks in [(torch.optim.SGD, []), (hs.optim.SignAdamW, [EarlyStopping("loss")])]:
+        task, logger = Task(step_without_tokens, kind), Listing()
+        fit(task, [0, 1, 2], logger=logger, log_every_n_steps=1, callbacks=callbacks)
+        assert hs.rank() or logger.losses == [4, 4, 4], logger.losses
+        assert task.trainer.callback_metrics["all"] == 4
+
+    def step_of_one_rank(task, _):
+        task.log(f"of {hs.rank()}", 1.0 + hs.rank(), on_step=False, on_epoch=True, sync_dist=True)
+        return task.weight.sum()
+
+    task = fit(Task(step_of_one_rank), DataLoader(Numbers(own_part(1, 2))), SCHEDULES["local"])
+    assert task.trainer.callback_metrics == {"of 0": 1, "of 1": 2}
+
+
+class Evaluated(Task):
+    def __init__(self, collective=lambda task, batch: None):
+        super().__init__(lambda task, _: task.weight.sum())
+        self.collective = collective
+        self.sums = torch.nn.ModuleList(torchmetrics.SumMetric() for _ in range(6))
+
+    def validation_step(self, batch, _, dataloader_idx=0):
+        batch, options = batch.float(), {"sync_dist": True, "batch_size": len(batch)}
+        self.collective(self, batch)
+        self.log("mean", batch.mean(), on_step=True, **options)
+        self.log("min", batch.min(), reduce_fx="min", **options)
+        self.log("own", 7.0)
+        self.sums[dataloader_idx].update(batch)
+        self.log("sum", self.sums[dataloader_idx])
+
+    test_step = validation_step
+
+
+def lightnings_evaluations():
+    hs.init()
+    cases = [
+        (DataLoader([9, 1, 2], 1), [9, 1, 2]),
+        (DataLoader(Numbers(own_part(0, 3)), 2), range(3)),
+        (DataLoader([5], 2), [5]),
+        (DataLoader(range(1, 8), 3, drop_last=True), range(1, 8)),
+        (DataLoader(range(9), 2, sampler=[8, 1, 3]), [8, 1, 3]),
+        (DataLoader(Sized(own_part(5, 0)), 2), range(5)),
+    ]
+    expected = [
+        {"mean_epoch": sum(own) / len(own), "min": min(own), "own": 7, "sum": sum(own)}
+        for _, own in cases
+    ]
+    task = Evaluated()
+    task.val_dataloader = lambda: cases[2][0]
+    callbacks = [EarlyStopping("own"), ModelCheckpoint("out", monitor="mean_epoch")]
+    options = {"callbacks": callbacks, "enable_checkpointing": True, "max_epochs": 2}
+    own = fit(task, [0], **options).trainer
+    assert own.callback_metrics["mean"] == own.callback_metrics["sum"] == 5
+    for _ in range(2):
+        found = own.test(task, [loader for loader, _ in cases], verbose=False)
+        found = [{key.partition("/")[0]: n for key, n in one.items()} for one in found]
+        assert found == [pytest.approx(one) for one in expected], found
+
+    def gather(task, batch):
+        task.all_gather(batch)
+
+    for collective, size in [(gather, 2), (gather, 1), (lambda *_: torch.distributed.barrier(), 1)]:
+        with pytest.raises(hs.MismatchError, match="DistributedSampler"):
+            own.validate(Evaluated(collective), DataLoader(range(3), size))
+        padded = DataLoader(range(3), size, sampler=DistributedSampler(range(3)))
+        own.validate(Evaluated(collective), padded, verbose=False)
+
 
 def trainers_logs(schedules):
     """With a rate of 0, all runs have the losses of the one that averages."""
@@ -261,6 +341,16 @@ def trainers_logs(schedules):
         for name in names:
             found = losses(logging_steps, schedule=SCHEDULES.get(name))
             torch.testing.assert_close(found, expected, rtol=0, atol=2e-4)
+
+    class Masked(torch.nn.Linear):
+        def forward(self, targets):
+            return {"loss": self.weight.sum() * 0 + 4 * targets.ne(-100).any()}
+
+    rows = [{"targets": torch.full((4,), label)} for label in (1, -100)]
+    sizes = {"per_device_train_batch_size": 1, "max_steps": 1}
+    args = transformers.TrainingArguments("out", label_names=["targets"], **sizes, **QUIET)
+    own = horosign.transformers.Trainer(Masked(1, 1), args, train_dataset=rows)
+    assert own.train().training_loss == 4
 
 
 def muon_as_a_class():
