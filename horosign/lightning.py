@@ -278,9 +278,9 @@ class HorosignStrategy(DDPStrategy):
 
     def all_gather(self, tensor: Any, group: Any = None, sync_grads: bool = False) -> Any:
         is_of_all = group in (None, torch.distributed.group.WORLD)
-        if is_of_all and loops.is_evaluating(self.lightning_module):
-            evaluation.require_one_shape(tensor)
-        return super().all_gather(tensor, group, sync_grads)
+        stock = functools.partial(super().all_gather, tensor, group, sync_grads)
+        is_evaluating = is_of_all and loops.is_evaluating(self.lightning_module)
+        return evaluation.gather(tensor, stock) if is_evaluating else stock()
 
     def optimizer_step(
         self, optimizer: Any, closure: Callable[[], Any], model: Any = None, **kwargs: Any

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
+from horosign import _log
 from horosign._backend.group import Group
 from horosign._collectives.objects import allgather_plain
 from horosign._errors import MismatchError
@@ -25,6 +26,7 @@ from horosign._frameworks.private import overriding
 from horosign._torch import setting
 
 _OPTIONS = ("name", "prog_bar", "logger", "on_step", "enable_graph", "add_dataloader_idx")
+_MAY_DIFFER = ("logs", "gathers", "ends")
 _NEUTRAL = {"max": -math.inf, "min": math.inf}
 
 
@@ -55,10 +57,10 @@ def remove_padding(sampler: Any) -> None:
 
 
 def _meet(does: str, content: object = None) -> list[Any]:
-    """Each rank `does` something: it "logs", "ends", or makes a call that all must make."""
+    """Each rank `does` one of the things in which ranks may differ, or a call that all make."""
     said = allgather_plain((does, content), "an evaluation")
     calls = [own for own, _ in said]
-    rank = next((n for n, own in enumerate(calls) if own not in ("logs", "ends")), None)
+    rank = next((n for n, own in enumerate(calls) if own not in _MAY_DIFFER), None)
     if rank is not None and len(set(calls)) > 1:
         other = next(n for n, own in enumerate(calls) if own != calls[rank])
         theirs = "has no batch left" if calls[other] == "ends" else calls[other]
@@ -70,8 +72,31 @@ def _meet(does: str, content: object = None) -> list[Any]:
     return said
 
 
-def require_one_shape(tensor: torch.Tensor) -> None:
-    _meet(f"gathers a tensor of shape {list(tensor.shape)}")
+def gather(tensor: torch.Tensor, stock: Callable[[], Any]) -> Any:
+    """`all_gather` has as many rows of each rank, so missing ones are repeats, as under DDP."""
+    mine = "gathers", list(tensor.shape)
+    if all(tuple(own) == mine for own in _meet(*mine)):
+        return stock()
+    said = _meet("gathers", tensor.detach().cpu())
+    found = {rank: own for rank, (does, own) in enumerate(said) if does == "gathers"}
+    if len({(own.dim(), own.shape[1:]) for own in found.values()}) > 1:
+        shapes = {rank: list(own.shape) for rank, own in found.items()}
+        raise MismatchError(
+            f"all_gather got tensors of these shapes, by rank: {shapes}; pad them so that they "
+            "differ in their first dimension at most"
+        )
+    _log.warn(
+        "all_gather repeats some rows, because the ranks have evaluated different numbers of "
+        "samples; self.log and torchmetrics count each sample once"
+    )
+    longest = max(found.values(), key=torch.Tensor.numel)
+    parts = (found.get(rank, longest) for rank in range(len(said)))
+    rows = [own if own.shape == longest.shape else _filled(own, longest) for own in parts]
+    return torch.stack(rows).to(tensor.device)
+
+
+def _filled(rows: torch.Tensor, longest: torch.Tensor) -> torch.Tensor:
+    return torch.cat([rows, longest[: len(longest) - len(rows)]])
 
 
 def _guarding_collectives() -> contextlib.AbstractContextManager[None]:

@@ -296,13 +296,24 @@ def lightnings_evaluations():
         assert found == [pytest.approx(one) for one in expected], found
 
     def gather(task, batch):
-        task.all_gather(batch)
+        gathered.append(task.all_gather(batch).tolist())
 
-    for collective, size in [(gather, 2), (gather, 1), (lambda *_: torch.distributed.barrier(), 1)]:
-        with pytest.raises(hs.MismatchError, match="DistributedSampler"):
-            own.validate(Evaluated(collective), DataLoader(range(3), size))
-        padded = DataLoader(range(3), size, sampler=DistributedSampler(range(3)))
-        own.validate(Evaluated(collective), padded, verbose=False)
+    # all_gather gives what it does under DDP's padding.
+    for size, expected in [(2, [[[0, 2], [1, 0]]]), (1, [[[0], [1]], [[2], [2]]])]:
+        gathered = []
+        own.validate(Evaluated(gather), DataLoader(range(3), size), verbose=False)
+        assert gathered == expected[: 1 if hs.rank() else None]
+    with pytest.raises(hs.MismatchError, match="first dimension at most"):
+        ragged = Evaluated(lambda task, _: task.all_gather(torch.ones(1, 1 + hs.rank())))
+        own.validate(ragged, DataLoader(range(2)))
+
+    def barrier(*_):
+        torch.distributed.barrier()
+
+    with pytest.raises(hs.MismatchError, match="DistributedSampler"):
+        own.validate(Evaluated(barrier), DataLoader(range(3)))
+    padded = DataLoader(range(3), sampler=DistributedSampler(range(3)))
+    own.validate(Evaluated(barrier), padded, verbose=False)
 
 
 def trainers_logs(schedules):
