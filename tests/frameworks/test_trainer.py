@@ -60,9 +60,11 @@ def test_early_stopping_loads_the_best_model_on_hosts_with_no_shared_disk(apart)
     assert "final" not in apart.where[1].shell(f"ls '{apart.folder}/out'")
 
 
-def test_resuming_takes_the_last_checkpoint_that_every_host_has(apart):
+def test_resuming_takes_the_last_checkpoint_that_any_host_has_whole(apart):
     whole = apart("trainer", save_strategy="steps", save_steps=4)
-    apart.where[1].shell(f"rm '{apart.folder}/out/checkpoint-12/trainer_state.json'")
+    for host in apart.where:
+        host.shell(f"rm '{apart.folder}/out/checkpoint-12/trainer_state.json'")
+    apart.where[1].shell(f"rm '{apart.folder}/out/checkpoint-8/trainer_state.json'")
     resumed = apart("trainer", save_strategy="steps", save_steps=4, resume=True)
     assert len(resumed[0]["samples"]) == 8
     assert_same_weights(whole[0], resumed[1])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +13,7 @@ import accelerate.checkpointing
 import numpy as np
 import torch
 
-from horosign._collectives.objects import allgather_plain
+from horosign._collectives.objects import allgather_plain, broadcast_plain
 from horosign._errors import HorosignError
 from horosign._frameworks.saves import disk, finding, rank_files, resume, staging
 from horosign._job import reports, session
@@ -89,10 +88,7 @@ def save(accelerator: Any, output_dir: str | None, stock: Callable[[str], object
             hidden.write_rank_file(call.rank, part)
     with call.together():
         if is_automatic and config.total_limit is not None and staged.is_first:
-            found = sorted(finding.numbered(checkpoint.path.parent, _STEM).items())
-            others = [path for _, path in found if path != str(checkpoint.path)]
-            for path in others[: max(len(found) - config.total_limit, 0)]:
-                shutil.rmtree(path)
+            finding.rotate(checkpoint, _STEM, config.total_limit)
     return Path(output_dir)
 
 
@@ -105,7 +101,11 @@ def _find(accelerator: Any, input_dir: str | None) -> Path:
         if (number := finding.last_in(folder, _STEM, _State)) is None:
             raise FileNotFoundError(f"no rank has a whole checkpoint in '{folder}'")
         input_dir = os.path.join(folder, f"{_STEM}{number}")
-        config.iteration = max(config.iteration, number + 1)  # Or the next save would be refused.
+        # A save is refused under any name that rank 0 has whole, even from an earlier run.
+        found = finding.numbered(folder, _STEM) if accelerator.is_main_process else {}
+        taken = (own for own, path in found.items() if own > number and _State(path).is_whole())
+        last = broadcast_plain(max(taken, default=number), staging.LABEL)
+        config.iteration = max(config.iteration, last + 1)
     finding.supply(checkpoint := _State(os.path.expanduser(input_dir)))
     return checkpoint.path
 

@@ -20,7 +20,16 @@ from horosign._state.checkpoints.parts import Part
 
 HIDDEN = re.compile(r"\.horosign-save-[0-9a-f]{16}")  # The folder in which a save is staged.
 _OF_ONE_RANK = re.compile(r"(horosign_rank|rng_state|random_states)_[0-9]+\.(pt|pth|pkl)")
-_OF_TORCH = {".pt", ".pth", ".bin", ".pkl", ".ckpt"}
+_OF_STATE = re.compile(
+    r"((pytorch_|adapter_)?model|optimizer|scheduler)([-_][-0-9of]+)?\.(safetensors|bin|pt)"
+)
+_OF_TORCH = re.compile(r"\.(pt|pth|bin|pkl|ckpt|rank[0-9]+)")
+_OF_JSON = {
+    "trainer_state.json",
+    "config.json",
+    "adapter_config.json",
+    "model.safetensors.index.json",
+}
 
 
 def _is_temporary(name: str) -> bool:
@@ -28,14 +37,16 @@ def _is_temporary(name: str) -> bool:
 
 
 def is_complete(path: Path) -> bool:
-    """Whether the file has its end, where its format can tell that without reading it all."""
+    """Whether the file is there, with its end if its format shows that without reading it all."""
     try:
-        if path.name == "trainer_state.json":
+        if not path.exists():
+            return False
+        if path.name in _OF_JSON:
             json.loads(path.read_text())
         elif path.suffix == ".safetensors":
             with importlib.import_module("safetensors").safe_open(path, "pt"):
                 pass
-        elif path.suffix in _OF_TORCH and not path.is_dir():
+        elif _OF_TORCH.fullmatch(path.suffix) and not path.is_dir():
             with path.open("rb") as opened:
                 return not b"PK".startswith(opened.read(2)) or zipfile.is_zipfile(opened)
     except Exception:  # Each reader has errors of its own.
@@ -54,6 +65,8 @@ def by_number(paths: Iterable[str], stem: str, suffix: str = "") -> dict[int, st
 
 
 class Checkpoint(abc.ABC):
+    of_optimizers = ".*"  # The names of the framework's files that hold their state.
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(os.path.abspath(path))
         self.folder = self.path  # Which holds its files.
@@ -75,17 +88,37 @@ class Checkpoint(abc.ABC):
     def is_finished(self) -> bool:
         """Whether the framework's own files are there, and complete."""
 
+    def lost(self) -> list[str]:
+        """The names that its save is known to have written, and that are now missing or damaged."""
+        return []
+
+    def state_names(self) -> list[str]:
+        """Of weights, optimizers and schedulers. Without a list, only another copy shows a loss."""
+        return []
+
+    def has_all_ranks(self) -> bool:
+        """Whether the files of the ranks that have saved on this disk are there, and complete."""
+        return all(map(is_complete, self.replaced_files()))
+
+    def is_whole(self) -> bool:
+        return self.is_finished() and not self.lost() and self.has_all_ranks()
+
+    def claimed_number(self) -> int:
+        """Of its save. 0 without complete files of ranks, 1 with those of earlier releases."""
+        paths = map(Path, self.rank_files().values())
+        return max((numbering.of_file(path) or int(is_complete(path)) for path in paths), default=0)
+
     def number(self) -> int | None:
-        """Of its save. None unless it is finished, 0 without files of ranks, 1 with older ones."""
-        if not self.is_finished():
-            return None
-        return max((numbering.of_file(Path(p)) or 1 for p in self.rank_files().values()), default=0)
+        """None unless it is finished."""
+        return self.claimed_number() if self.is_finished() else None
 
 
 class Folder(Checkpoint):
     """Of `Trainer` or Accelerate."""
 
+    of_optimizers = "optimizer.*"
     required: tuple[str, ...] = ()  # A finished one has a name that fits each of these patterns.
+    unlisted: tuple[str, ...] = ()  # What a save wrote, if the files of its ranks have no list.
 
     def rank_files(self) -> dict[int, str]:
         return by_number(paths_in(self.path), "horosign_rank_", ".pt")
@@ -95,9 +128,9 @@ class Folder(Checkpoint):
         file.write_whole(self.path / f"horosign_rank_{rank}.pt", part)
 
     def first_part(self) -> Part:
-        """That of the lowest rank which has a file here, or an empty one."""
+        """That of the lowest rank which has a complete file here, or an empty one."""
         load = functools.partial(torch.load, map_location="cpu", weights_only=True, mmap=True)
-        paths = self.rank_files()
+        paths = {rank: path for rank, path in self.rank_files().items() if is_complete(Path(path))}
         return rank_files.read(paths, min(paths), load) if paths else {}
 
     def replaced_files(self) -> list[Path]:
@@ -113,11 +146,20 @@ class Folder(Checkpoint):
             return False
         return all(is_complete(self.path / n) for n in names if not _OF_ONE_RANK.fullmatch(n))
 
-    def is_whole(self) -> bool:
-        """With the files of all ranks that have saved on this disk."""
-        if not (self.is_finished() and all(map(is_complete, self.replaced_files()))):
-            return False
+    def lost(self) -> list[str]:
         try:
-            return set(self.first_part().get("disk", ())) <= self.rank_files().keys()
+            part = self.first_part()
+        except ValueError:
+            return []  # `has_all_ranks` tells.
+        names = part.get("files", self.unlisted) if part else ()
+        return [n for n in names if not (_OF_ONE_RANK.fullmatch(n) or is_complete(self.path / n))]
+
+    def state_names(self) -> list[str]:
+        return list(filter(_OF_STATE.fullmatch, temporary.names_in(self.path)))
+
+    def has_all_ranks(self) -> bool:
+        try:
+            disk = self.first_part().get("disk", ())
         except ValueError:
             return False
+        return set(disk) <= self.rank_files().keys() and super().has_all_ranks()

@@ -34,6 +34,16 @@ def call_to(verb: str, where: object) -> Call:
     return Call(LABEL, f"cannot {verb} '{where}'")
 
 
+def _hidden_name() -> str:
+    return f".horosign-save-{secrets.token_hex(8)}"
+
+
+def discard(folder: Path) -> None:
+    """A kill leaves all of it under its name, or a rest that `recover` removes."""
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(folder.with_name(_hidden_name())), ignore_errors=True)
+
+
 def _merge(source: Path, target: Path) -> None:
     # Backwards, so that Lightning's file comes after those of the ranks, whose names extend it.
     for name in reversed(temporary.names_in(source)):
@@ -87,14 +97,16 @@ def _finish(hidden: Path, replaced: Iterable[Path]) -> None:
 
 
 @contextlib.contextmanager
-def staged(call: Call, checkpoint: Checkpoint, only: int | None = None) -> Iterator[Staging]:
+def staged(
+    call: Call, checkpoint: Checkpoint, only: int | None = None, *, adds: bool = False
+) -> Iterator[Staging]:
     """Every rank enters it, and its block must raise on all ranks or on none.
 
-    With `only`, no other rank writes.
+    With `only`, no other rank writes. If it `adds` to the old save, the ranks' files stay.
     """
     recover(call, checkpoint.roots)
     root = next(filter(os.path.isdir, reversed(checkpoint.roots)), checkpoint.roots[0])
-    hidden = root / call.broadcast(f".horosign-save-{secrets.token_hex(8)}")
+    hidden = root / call.broadcast(_hidden_name())
     writes = only in (None, call.rank)
     with contextlib.ExitStack() as locks:
         try:
@@ -111,7 +123,7 @@ def staged(call: Call, checkpoint: Checkpoint, only: int | None = None) -> Itera
             yield Staging(hidden / _FILES / checkpoint.folder.relative_to(root), disk, is_first)
             with call.together():
                 if is_first:
-                    _finish(hidden, checkpoint.replaced_files())
+                    _finish(hidden, [] if adds else checkpoint.replaced_files())
         except (OSError, ValueError):  # After a lost rank, another may have gone on to seal it.
             shutil.rmtree(hidden, ignore_errors=True)
             raise

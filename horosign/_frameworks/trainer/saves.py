@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import json
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
-import transformers.trainer
 
 from horosign._collectives.objects import allgather_plain, broadcast_plain
 from horosign._errors import MismatchError
@@ -20,10 +21,12 @@ from horosign._torch import setting
 from horosign._training.handle import Handle, Wrapper
 
 _STEM, _STATE = "checkpoint-", "trainer_state.json"
+_NOT_LOADED = {"training_args.bin", "README.md"}
 
 
 class _Checkpoint(disk.Folder):
     required = (_STATE,)
+    unlisted = (_STATE, "optimizer.pt", "scheduler.pt")
 
 
 def _note_best(trainer: Any, run: str) -> None:
@@ -60,18 +63,17 @@ def save(trainer: Any, trial: object, stock: Callable[[], None]) -> None:
                 stock()
             if args.should_save:
                 state.save_to_json(str(staged.folder / _STATE))
-            if not args.save_only_model:
-                disk.Folder(staged.folder).write_rank_file(call.rank, part)
+        if not args.save_only_model:
+            hidden = disk.Folder(staged.folder)
+            with call.together():
+                part["files"] = sorted(set(hidden.names()) - _NOT_LOADED)
+            with call.together():
+                hidden.write_rank_file(call.rank, part)
     if args.push_to_hub:
         trainer._push_from_checkpoint(path)
     with call.together():
-        if staged.is_first:
-            transformers.trainer.rotate_checkpoints(
-                output_dir=run,
-                save_total_limit=args.save_total_limit,
-                best_model_checkpoint=state.best_model_checkpoint,
-                use_mtime=True,
-            )
+        if staged.is_first and (args.save_total_limit or 0) > 0:
+            finding.rotate(checkpoint, _STEM, args.save_total_limit, state.best_model_checkpoint)
 
 
 def _last(folder: str) -> str:
@@ -120,6 +122,17 @@ def last_of_run(folder: str, optimizer: Wrapper) -> str | None:
     return path and str(find(folder, path))
 
 
+def best_of(checkpoint: str) -> str | None:
+    """Where this host keeps the best checkpoint that the state in `checkpoint` names."""
+    state = Path(checkpoint, _STATE)
+    best = json.loads(state.read_text()).get("best_model_checkpoint") if state.exists() else None
+    if not best or not disk.by_number([best], _STEM):
+        return None
+    # The host that has written the state may keep its checkpoints in another folder.
+    beside = Path(os.path.abspath(checkpoint)).with_name(Path(best).name)
+    return str(best if os.path.isdir(best) else beside)
+
+
 def find(output_dir: str, given: Any) -> Any:
     """What this rank is to resume from, given its `resume_from_checkpoint`. Every rank calls it.
 
@@ -140,5 +153,15 @@ def find(output_dir: str, given: Any) -> Any:
         )
     elif given is True:
         given = _last(output_dir)
-    finding.supply(_Checkpoint(given))
+    finding.supply(checkpoint := _Checkpoint(given))
+    call = staging.call_to("resume from", given)
+    with call.together():
+        if lost := checkpoint.lost():
+            raise ValueError(
+                f"its {', '.join(lost)} is missing or damaged, and no rank has a whole copy; "
+                f"use an earlier checkpoint, {rank_files.REMEDY}"
+            )
+        best = best_of(given)
+    if all(call.allgather(best)) and best:
+        finding.supply(_Checkpoint(best))
     return given
