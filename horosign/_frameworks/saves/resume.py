@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,10 @@ from horosign._state.checkpoints.parts import Part
 from horosign._state.together import Call, blaming
 from horosign._training.handle import Handle
 
-# Within each, the state means the same. `Trainer` changes between the first with the schedule.
+# Within each, the state means the same. `Trainer` changes within one with the schedule.
 _FAMILIES = ({"Adam", "AdamW", "SignAdamW"}, {"Muon", "SignMuon"})
+# These options do not mean the same, or say only how one class computes.
+_OF_ONE_KIND = {"gain", "decoupled_weight_decay", "foreach", "fused", "capturable"}
 _SAME_OPTIMIZER = (
     "resume with the optimizer and schedule that saved it, or load only the model's weights"
 )
@@ -46,6 +49,50 @@ def _require_options(optimizer: torch.optim.Optimizer) -> None:
                 f"its optimizer had no {', '.join(missing)}, so it was not a "
                 f"{type(optimizer).__name__}; {_SAME_OPTIMIZER}"
             )
+
+
+def _decouples_decay(group: Mapping[str, Any], kind: str | None) -> bool:
+    return bool(group.get("decoupled_weight_decay", kind != "Adam"))
+
+
+def _convert_options(
+    kind: str | None, optimizer: torch.optim.Optimizer, saved: dict[str, Any]
+) -> None:
+    """Before a load from another of its family: keep the options that are this class's own."""
+    name, names = type(optimizer).__name__, {own.__name__ for own in type(optimizer).__mro__}
+    family = next((family for family in _FAMILIES if names & family), None)
+    if family is None or kind == name:
+        return
+    has_carry = any("carry" in state for state in saved["state"].values())
+    has_voted = kind.startswith("Sign") if kind and kind in family else has_carry
+    votes = any(own.startswith("Sign") for own in names & family)
+    saved["param_groups"] = [dict(group) for group in saved["param_groups"]]
+    for own, group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        decays_alike = _decouples_decay(own, name) == _decouples_decay(group, kind)
+        if decays_alike and has_voted == votes:
+            continue
+        for key in ("amsgrad", "maximize"):
+            if bool(own.get(key)) != bool(group.get(key)):
+                raise ValueError(
+                    f"its optimizer had {key}={bool(group.get(key))}, and this {name} has not; "
+                    f"{_SAME_OPTIMIZER}"
+                )
+        for key in _OF_ONE_KIND | (set() if decays_alike else {"weight_decay"}):
+            if key in own:
+                group[key] = own[key]
+            else:
+                group.pop(key, None)
+
+
+@contextlib.contextmanager
+def _converting(
+    optimizers: Sequence[torch.optim.Optimizer], kinds: Sequence[str | None]
+) -> Iterator[None]:
+    with contextlib.ExitStack() as hooks:
+        for optimizer, kind in zip(optimizers, kinds, strict=False):
+            hook = functools.partial(_convert_options, kind)
+            hooks.enter_context(optimizer.register_load_state_dict_pre_hook(hook))
+        yield
 
 
 def _saved(optimizer: torch.optim.Optimizer, entry: Mapping[str, Any]) -> resuming.SavedOptimizer:
@@ -122,12 +169,14 @@ def resume(
         swarm.take_back()
     for optimizer in optimizers:
         Handle(optimizer).attach()  # It may wait for the other ranks.
+    kinds: list[str | None] = [None] * len(optimizers)
     with call.together():
         if has_parts:
             entries = read(_first_choice(learner, call.rank, paths))["optimizers"]
-            for optimizer, entry in zip(optimizers, entries, strict=False):
-                _require_kind(optimizer, entry.get("kind"))
-    with call.together():
+            kinds = [entry.get("kind") for entry in entries]
+            for optimizer, kind in zip(optimizers, kinds, strict=False):
+                _require_kind(optimizer, kind)
+    with call.together(), _converting(optimizers, kinds):
         with blaming("the framework cannot load it into this model and optimizer", but=OSError):
             load_stock()
         for optimizer in optimizers:
@@ -143,7 +192,8 @@ def resume(
         is_own = saver == call.rank
         is_resized = resuming.is_resized(call, where, same_shape=same_shape, own_part=is_own)
         random = part["random"] if restores_random else None
-        resuming.resume(call, saved, random, is_resized=is_resized)
+        with _converting(optimizers, kinds):
+            resuming.resume(call, saved, random, is_resized=is_resized)
     else:
         if not learner.is_dense:
             _log.warn(
