@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import signal
 from typing import Any
 
@@ -297,6 +298,8 @@ class TrainerMixin:
             load_stock()
         else:
             resume_from_folder(self.accelerator._learner, checkpoint, load_stock)
+            if (best := saves.best_of(checkpoint)) and os.path.isdir(best):
+                self.state.best_model_checkpoint = best  # The state may name another host's folder.
 
 
 class Trainer(TrainerMixin, transformers.Trainer):

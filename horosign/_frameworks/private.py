@@ -22,7 +22,6 @@ NAMES = {
     ],
     "transformers": [
         "transformers.trainer:nested_gather",
-        "transformers.trainer:rotate_checkpoints",
         "transformers:PreTrainedModel.should_save_on_this_rank",
         "transformers:TrainingArguments.__post_init__",
         "transformers:TrainingArguments._setup_devices",

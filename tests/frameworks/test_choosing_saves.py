@@ -140,6 +140,8 @@ def lead_without_the_best():
     best = train_with_the_first_as_best("out", 2)
     if hs.rank() == 0:
         shutil.rmtree("out")
+    # In a folder of its own, and with no further save.
+    assert_same(train_with_the_first_as_best("out" if hs.rank() else "moved", 2, True), best)
     assert_same(train_with_the_first_as_best("out", 4, True), best)
 
 

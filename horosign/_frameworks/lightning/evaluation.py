@@ -130,7 +130,7 @@ def _describe(results: Any) -> dict[str, Any]:
                 number = own.value / (own.cumulated_batch_size if meta.is_mean_reduction else 1)
             options = {name: getattr(meta, name) for name in (*_OPTIONS, "metric_attribute")}
             options |= {"fx": meta.fx.partition(".")[0], "sync_dist": meta.sync.should}
-            found[key] = None if number is None else number.detach().cpu(), meta.sync.op, options
+            found[key] = None if number is None else number.item(), meta.sync.op, options
     return found
 
 
@@ -153,8 +153,8 @@ def _complete(trainer: Any, said: Sequence[Mapping[str, Any]], had_batches: bool
             if value is None:
                 value = trainer.lightning_module.get_submodule(options["metric_attribute"])
             else:
-                value = value.to(strategy.root_device)
-                value = torch.full_like(value, _NEUTRAL.get(op, 0)) if is_reduced else value
+                value = _NEUTRAL.get(op, 0.0) if is_reduced else value
+                value = torch.tensor(float(value), device=strategy.root_device)
             options = options | {"reduce_fx": op, "sync_dist_fn": strategy.reduce}
             with overriding(results, update_metrics=partial(_update_epoch, results)):
                 results.log(value=value, batch_size=int(not is_reduced), **options)
