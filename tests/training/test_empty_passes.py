@@ -187,6 +187,7 @@ def test_clipping_inside_no_sync_or_of_other_parameters_reduces_nothing(device):
     assert model.weight.item() == -1
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="torch cannot compile its own clipping")
 def test_clipping_still_compiles_into_one_graph(device):
     gc.collect()  # Another test's optimizer may hold a pass back.
     model, optimizer = wrapped(device)
