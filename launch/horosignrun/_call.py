@@ -4,12 +4,15 @@ The function reaches rank 0 on mpirun's stdin and the others by an MPI broadcast
 as frames. So it takes no shared disk and no port.
 """
 
+import atexit
+import contextlib
 import os
 import pickle
 import socket
 import sys
+import time
 import traceback
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 import cloudpickle
 
@@ -66,6 +69,28 @@ def _fetch(reply: BinaryIO) -> bytes:
     return b"".join(pieces)
 
 
+def _exit(code: int) -> NoReturn:
+    """An orderly exit would wait in MPI_Finalize for the other ranks."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+def _await_others(pid: int) -> None:
+    """Where ranks may die. A death during MPI_Finalize can keep the others there for ever."""
+    from mpi4py import MPI
+
+    if os.getpid() != pid or MPI.Is_finalized():
+        return
+    with contextlib.suppress(MPI.Exception):
+        barrier = MPI.COMM_WORLD.Ibarrier()
+        while not MPI.COMM_WORLD.Get_failed().size:
+            if barrier.Test():
+                return
+            time.sleep(0.01)
+    _exit(0)
+
+
 def main() -> None:
     """A rank's end."""
     fd = int(os.environ.pop(_wire.REPLY_FD))
@@ -74,6 +99,8 @@ def main() -> None:
     from mpi4py.util import pkl5  # for messages past 2 GiB
 
     rank = MPI.COMM_WORLD.rank
+    if os.getenv("OMPI_MCA_mpi_ft_enable", "").lower() in ("1", "true"):  # noqa: SIM112
+        atexit.register(_await_others, os.getpid())  # The first handler runs last.
     try:
         with open(fd, "wb") as reply:
             request = pkl5.Intracomm(MPI.COMM_WORLD).bcast(_fetch(reply) if rank == 0 else None)
@@ -86,9 +113,7 @@ def main() -> None:
         traceback.print_exc()
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         print(f"horosign: fatal: rank {rank} on {socket.gethostname()}: {cause}", file=sys.stderr)
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)  # an orderly exit would wait in MPI_Finalize for the other ranks
+        _exit(1)
 
 
 if __name__ == "__main__":
