@@ -146,6 +146,7 @@ class Flow(DefaultFlowCallback):  # type: ignore[misc]
         while len(found) < count and self._loader.has_more():
             found.append(next(batches))
         self._is_cut_short = len(found) < count
+        self._set_rate()  # The run has gone on during any evaluation, save or wait.
         return stock(iter(found), len(found), *args)
 
     # Following the run
@@ -177,7 +178,8 @@ class Flow(DefaultFlowCallback):  # type: ignore[misc]
     def _set_rate(self) -> None:
         scheduler = self._trainer.lr_scheduler
         if rates.counts_steps(scheduler):
-            rates.advance(scheduler, self._step * self._scheduled_steps // self._steps)
+            step = max(self._step, self._position(goes_on=True))
+            rates.advance(scheduler, step * self._scheduled_steps // self._steps)
 
     def on_train_begin(self, *_: object, **__: object) -> None:
         self._set_rate()
