@@ -126,7 +126,9 @@ validate = print
     parts += ["scheduler = torch.optim.lr_scheduler.LinearLR(optimizer)"]
     parts += [snippet("checkpoints"), snippet("checkpoints"), "assert start == 2"]
     parts += [snippet("checkpoints", 1), snippet("schedules"), snippet("api", 2)]
-    parts += [snippet("optimizers", 1), "optimizer = hs.DistributedOptimizer(optimizer)"]
+    parts += ["stacks, kernels = [torch.ones(2, 4, 4)], [torch.ones(2, 4, 3)]"]
+    parts += [snippet("optimizers", 1)]
+    parts += [snippet("optimizers", 2), "optimizer = hs.DistributedOptimizer(optimizer)"]
     parts += [snippet("failures")]
     for rank in job.ranks("\n".join(parts), 3):
         rank.succeeds()
