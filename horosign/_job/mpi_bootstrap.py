@@ -22,7 +22,7 @@ from horosign._errors import HorosignError, RankLostError
 from horosign._job.bootstrap import CLEANUP_SECONDS, listed_ranks
 from horosign._job.quorum import Membership
 from horosign._job.settings import Settings
-from horosignrun import _stages
+from horosignrun import _launched, _stages
 
 # MPI may fail an operation a moment before it can say whose death was the cause.
 _NEWS_SECONDS = 1.0
@@ -263,9 +263,8 @@ def _serves_all_threads() -> bool:
 
 def _has_ulfm() -> bool:
     """Whether MPI was started with ULFM, so that a rank's death does not end the job."""
-    is_on = os.getenv("OMPI_MCA_mpi_ft_enable", "").lower() in ("1", "true")  # noqa: SIM112
     name, version = MPI.get_vendor()
-    return is_on and name == "Open MPI" and version >= (5,)
+    return _launched.asks_for_ulfm() and name == "Open MPI" and version >= (5,)
 
 
 def _without_dead(comm: Intracomm) -> Intracomm:

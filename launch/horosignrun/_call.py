@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NoReturn
 
 import cloudpickle
 
-from horosignrun import _wire
+from horosignrun import _launched, _wire
 
 # MPICH's mpirun aborts if stdin outruns the rank, so rank 0 asks for each piece with one byte.
 _PIECE_BYTES = 32768
@@ -99,7 +99,7 @@ def main() -> None:
     from mpi4py.util import pkl5  # for messages past 2 GiB
 
     rank = MPI.COMM_WORLD.rank
-    if os.getenv("OMPI_MCA_mpi_ft_enable", "").lower() in ("1", "true"):  # noqa: SIM112
+    if _launched.asks_for_ulfm():
         atexit.register(_await_others, os.getpid())  # The first handler runs last.
     try:
         with open(fd, "wb") as reply:

@@ -30,6 +30,11 @@ def torch_place() -> str:
     return f"{os.getenv('RANK')}/{os.getenv('WORLD_SIZE')}"
 
 
+def asks_for_ulfm() -> bool:
+    """Whether Open MPI was told to let ranks outlive a dead one."""
+    return os.getenv("OMPI_MCA_mpi_ft_enable", "").lower() in ("1", "true")  # noqa: SIM112
+
+
 def _is_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 

@@ -31,13 +31,12 @@ _ANY_SEED = -1
 def _with_equal_workers(loader: DataLoader[Any]) -> DataLoader[Any]:
     """A stream is cut up by the number of workers, and only equal cuts can be shared out."""
     counts = allgather_plain(loader.num_workers, "the workers of a stream")
-    workers = min(loader.num_workers, max(min(counts), 1))
-    if max(counts) > max(min(counts), 1):
+    if max(counts) > (most := max(min(counts), 1)):
         _log.say(
             f"the ranks' loaders have {min(counts)} to {max(counts)} workers; none uses more than "
-            f"{max(min(counts), 1)}, so that all ranks cut an iterable data set alike"
+            f"{most}, so that all ranks cut an iterable data set alike"
         )
-    vars(twin := copy.copy(loader)).update(num_workers=workers)
+    vars(twin := copy.copy(loader)).update(num_workers=min(loader.num_workers, most))
     return twin
 
 
